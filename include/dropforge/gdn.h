@@ -16,9 +16,10 @@ namespace dropforge::gdn {
 
 /// How `g` gives the decay.
 enum class DecayForm : std::uint8_t {
-  kLog,     ///< exp(g)
-  kLinear,  ///< g, which is not negative
-  kRaw,     ///< exp(-exp(a_log) * softplus(g + dt_bias))
+  kLog,      ///< exp(g)
+  kLinear,   ///< g, which is not negative
+  kRaw,      ///< exp(-exp(a_log) * softplus(g + dt_bias))
+  kBounded,  ///< exp(lower_bound * sigmoid(exp(a_log) * (g + dt_bias)))
 };
 
 /// How `beta` gives the write strength.
@@ -38,13 +39,28 @@ enum class UpdateRule : std::uint8_t {
 /// gives the state after any of them. Entries of padding, or past a sequence's count or length, are
 /// not written. Strides are free, except that an axis of keys or values is contiguous.
 struct Journal {
-  Tensor decay;                  ///< [N, C, HV], or [N, C, HV, K] if g is per key; linear
-  Tensor k;                      ///< [N, C, H, K], after any normalising
+  Tensor decay;                  ///< [N, C, HV], or [N, C, HV, K] if g is per key
+  Tensor k;                      ///< [N, C, H, K] or [N, C, HV, K], after any normalising
   Tensor u;                      ///< [N, C, HV, V]
   std::optional<Tensor> counts;  ///< [N] int32 or int64, clamped to [0, C]; by default C
+  /// [N] int32 or int64: each sequence's row of decay, k and u, which may then have any number of
+  /// rows. A sequence whose row is out of range has a count of 0.
+  std::optional<Tensor> rows;
+  bool log_decay = false;  ///< whether `decay` holds logarithms
 };
 
-/// The arguments of prefill and decode, all on one device.
+/// States from inside a prefill, for a prefix cache. An entry is skipped if its slot is out of
+/// range or null_slot, if its position is out of range, or if that is not above those that the row
+/// has saved already. A checkpoint's slot must be one that the call does not otherwise read or
+/// write.
+struct Checkpoints {
+  /// [N, C] int32 or int64, rising: after how many of the sequence's tokens, from 0 to all.
+  Tensor positions;
+  Tensor slots;                ///< [N, C] int32 or int64: where each state goes
+  std::optional<Tensor> pool;  ///< laid out by the rules for `state`, which is the default
+};
+
+/// The arguments of prefill, decode and verify, all on one device.
 ///
 /// `tokens` is one axis [T], or two axes [B, S] that one stride can walk. N counts sequences.
 /// Token and head strides are free; the last axis of q, k, v, qkv and out is contiguous. What is
@@ -63,11 +79,11 @@ struct Args {
   /// [tokens, HV], or [tokens, HV, K] to decay each column of S apart. Without it nothing decays.
   std::optional<Tensor> g;
   std::optional<Tensor> beta;   ///< [tokens, HV]; without it beta is 1
-  std::optional<Tensor> a_log;  ///< [HV], exactly when decay_form is kRaw
-  /// [HV], or [HV, K] if g is per key. Only when decay_form is kRaw; without it 0.
+  std::optional<Tensor> a_log;  ///< [HV], exactly when decay_form is kRaw or kBounded
+  /// [HV], or [HV, K] if g is per key. Only with a_log; without it 0.
   std::optional<Tensor> dt_bias;
 
-  /// Prefill only: [N + 1] int32 or int64, sequence n being tokens [offsets[n], offsets[n + 1]).
+  /// Not in decode: [N + 1] int32 or int64, sequence n being tokens [offsets[n], offsets[n + 1]).
   /// A sequence is padding if either end is outside [0, T] or below an earlier offset that is
   /// inside. Without offsets, [T] is one sequence and [B, S] is B of them.
   std::optional<Tensor> offsets;
@@ -98,6 +114,47 @@ struct Args {
   Backend backend = Backend::kAuto;
   UpdateRule update_rule = UpdateRule::kDelta;
   std::optional<Journal> journal;
+  float lower_bound = -5.0F;  ///< of the log decay, when decay_form is kBounded
+  /// Whether a sequence's bits must not depend on its batch mates, its place among them or their
+  /// number. Only prefill on tensor cores pays for this; every other kernel always keeps to it.
+  bool batch_invariant = false;
+  std::optional<Checkpoints> checkpoints;  ///< prefill only
+};
+
+/// What verify keeps of each token, and how the tokens descend from one another. Tokens count from
+/// their sequence's first. Each table is int32 or int64 and has its own C; a token past that is not
+/// saved, or follows the one before it.
+struct Drafts {
+  /// [N, C]: the state after token t goes to this slot of `state`, unless that is out of range or
+  /// null_slot. It may be the slot that the sequence starts from.
+  std::optional<Tensor> slots;
+  /// [N]: the sequence starts from slots[n, accepted[n] - 1], and is padding if that is no slot.
+  /// It replaces state_indices, has_initial_state and the update of `state` in place.
+  std::optional<Tensor> accepted;
+  /// [rows, C, HV, V, K], in place of `slots`: the state after token t goes to [rows[n], t]. The
+  /// last three axes follow the rules for `state`.
+  std::optional<Tensor> states;
+  /// [N]: by default the sequence's own number. A row that is out of range is skipped.
+  std::optional<Tensor> rows;
+  /// [N, C] with C <= 64, and not with `slots`: token t starts from the state after this one, or
+  /// from the initial state if it is not in [0, t).
+  std::optional<Tensor> parents;
+};
+
+/// The arguments of commit. Those that Args has too mean the same here.
+struct CommitArgs {
+  Journal journal;  ///< as verify left it
+  /// [N] int32 or int64: the state becomes that after token accepted[n] - 1, or the initial one for
+  /// 0. A sequence is padding if this is negative or above its count in the journal.
+  Tensor accepted;
+  Tensor state;  ///< as verify found it
+  std::optional<Tensor> state_indices;
+  std::optional<Tensor> has_initial_state;
+  std::optional<Tensor> final_state;
+  std::optional<Tensor> final_state_indices;
+  std::optional<Tensor> parents;  ///< as in Drafts: only that token's ancestors are replayed
+  std::int64_t null_slot = -1;
+  Backend backend = Backend::kAuto;
 };
 
 /// The scratch that this call needs, whatever its tensors contain. A smaller batch can need more
@@ -109,5 +166,13 @@ void prefill(const Args& args, Workspace workspace = {}, Stream stream = nullptr
 
 /// Advances N sequences by one token each; `tokens` is [N] or [N, 1].
 void decode(const Args& args, Stream stream = nullptr);
+
+/// Advances N sequences by a few tokens each, given as in prefill, with decode's arithmetic. The
+/// state after a sequence's last token is its final one: to leave the pool as it was, for `states`
+/// or a journal, turn update_state off.
+void verify(const Args& args, const Drafts& drafts = {}, Stream stream = nullptr);
+
+/// Replays the accepted tokens of a journal into the pool.
+void commit(const CommitArgs& args, Stream stream = nullptr);
 
 }  // namespace dropforge::gdn

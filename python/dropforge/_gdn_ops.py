@@ -35,8 +35,48 @@ _DECODE = {
     "journal_k": "Tensor(e!)?",
     "journal_u": "Tensor(f!)?",
     "journal_counts": "Tensor?",
+    "journal_rows": "Tensor?",
+    "journal_log_decay": "bool",
+    "lower_bound": "float",
+    "batch_invariant": "bool",
 }
-_PREFILL = {**_DECODE, "workspace": "Tensor(c!)?"}
+_PREFILL = {
+    **_DECODE,
+    "checkpoints_positions": "Tensor?",
+    "checkpoints_slots": "Tensor?",
+    "checkpoints_pool": "Tensor(g!)?",
+    "workspace": "Tensor(c!)?",
+}
+_VERIFY = {
+    **_DECODE,
+    "state": "Tensor(c!)?",
+    "drafts_slots": "Tensor?",
+    "drafts_accepted": "Tensor?",
+    "drafts_states": "Tensor(g!)?",
+    "drafts_rows": "Tensor?",
+    "drafts_parents": "Tensor?",
+}
+_COMMIT = {
+    "journal_decay": "Tensor",
+    "journal_k": "Tensor",
+    "journal_u": "Tensor",
+    "journal_counts": "Tensor?",
+    "journal_rows": "Tensor?",
+    "journal_log_decay": "bool",
+    "accepted": "Tensor",
+    "state": "Tensor(a!)",
+    "state_indices": "Tensor?",
+    "has_initial_state": "Tensor?",
+    "final_state": "Tensor(b!)?",
+    "final_state_indices": "Tensor?",
+    "parents": "Tensor?",
+    "null_slot": "int",
+    "backend": "str",
+}
+
+
+def _parameters(types: dict[str, str]) -> list[str]:
+    return [f"{kind} {key}" for key, kind in types.items()]
 
 
 def _through_pytorch(
@@ -45,13 +85,14 @@ def _through_pytorch(
     """Registers an export, and returns a stand-in for it that PyTorch can trace.
 
     A schema cannot say that `state` is written only sometimes. So the operator has no
-    `update_state` and only reads `state`; an update in place names the pool as `final_state` too.
+    `update_state` and only reads `state`; an update in place names the pool as `final_state` too,
+    and checkpoints name it as their pool.
     """
     names = tuple(types)
     flag = names.index("update_state")
     operator = _native.register(
         name,
-        [f"{kind} {key}" for key, kind in types.items() if key != "update_state"],
+        _parameters({key: kind for key, kind in types.items() if key != "update_state"}),
         lambda *values: export(*values[:flag], False, *values[flag:]),
     )
 
@@ -61,6 +102,8 @@ def _through_pytorch(
             args["final_state"] = args["state"]
             if args["final_state_indices"] is None:
                 args["final_state_indices"] = args["state_indices"]
+        if args.get("checkpoints_slots") is not None and args["checkpoints_pool"] is None:
+            args["checkpoints_pool"] = args["state"]
         operator(*args.values())
 
     return call
@@ -69,5 +112,9 @@ def _through_pytorch(
 prefill_workspace_bytes = _native.load("gdn_prefill_workspace_bytes", "gdn.prefill", [*_PREFILL])
 prefill = _native.load("gdn_prefill", "gdn.prefill", [*_PREFILL])
 decode = _native.load("gdn_decode", "gdn.decode", [*_DECODE])
+verify = _native.load("gdn_verify", "gdn.verify", [*_VERIFY])
+commit = _native.load("gdn_commit", "gdn.commit", [*_COMMIT])
 traced_prefill = _through_pytorch("gdn_prefill", _PREFILL, prefill)
 traced_decode = _through_pytorch("gdn_decode", _DECODE, decode)
+traced_verify = _native.register("gdn_verify", _parameters(_VERIFY), verify)
+traced_commit = _native.register("gdn_commit", _parameters(_COMMIT), commit)

@@ -19,15 +19,19 @@ from dropforge._native import is_traced
 __all__ = [
     "Backend",
     "BetaForm",
+    "Checkpoints",
     "DecayForm",
+    "Drafts",
     "Journal",
     "UpdateRule",
+    "commit",
     "decode",
     "prefill",
     "prefill_workspace_bytes",
+    "verify",
 ]
 
-DecayForm = Literal["log", "linear", "raw"]
+DecayForm = Literal["log", "linear", "raw", "bounded"]
 BetaForm = Literal["linear", "sigmoid", "twice_sigmoid"]
 Backend = Literal["auto", "general"]
 UpdateRule = Literal["delta", "additive"]
@@ -41,12 +45,56 @@ class Journal(NamedTuple):
     """
 
     decay: Tensor  # [N, C, HV], or [N, C, HV, K] if g is per key
-    k: Tensor  # [N, C, H, K], after any normalising
+    k: Tensor  # [N, C, H, K] or [N, C, HV, K], after any normalising
     u: Tensor  # [N, C, HV, V]
     counts: Tensor | None = None  # [N] int32 or int64, clamped to [0, C]; by default C
+    # [N] int32 or int64: each sequence's row of decay, k and u, which may then have any number of
+    # rows. A sequence whose row is out of range has a count of 0.
+    rows: Tensor | None = None
+    log_decay: bool = False  # whether `decay` holds logarithms
 
 
-_NO_JOURNAL = (None, None, None, None)
+class Checkpoints(NamedTuple):
+    """States from inside a prefill, for a prefix cache.
+
+    An entry is skipped if its slot is out of range or `null_slot`, if its position is out of
+    range, or if that is not above those that the row has saved already. A checkpoint's slot must
+    be one that the call does not otherwise read or write.
+    """
+
+    positions: Tensor  # [N, C] integers, rising: after how many of the sequence's tokens, 0 to all
+    slots: Tensor  # [N, C] integers: where each state goes
+    pool: Tensor | None = None  # laid out by the rules for `state`, which is the default
+
+
+class Drafts(NamedTuple):
+    """What `verify` keeps of each token, and how the tokens descend from one another.
+
+    Tokens count from their sequence's first. Each table is int32 or int64 and has its own C; a
+    token past that is not saved, or follows the one before it.
+
+    Attributes:
+        slots: [N, C]: the state after token t goes to this slot of `state`, unless that is out of
+            range or `null_slot`. It may be the slot that the sequence starts from.
+        accepted: [N]: the sequence starts from slots[n, accepted[n] - 1], and is padding if that is
+            no slot. It replaces `state_indices`, `has_initial_state` and the update in place.
+        states: [rows, C, HV, V, K], in place of `slots`: the state after token t goes to
+            [rows[n], t].
+        rows: [N], by default the sequence's own number. A row that is out of range is skipped.
+        parents: [N, C] with C at most 64, and not with `slots`: token t starts from the state
+            after this one, or from the initial state if it is not in range(t).
+    """
+
+    slots: Tensor | None = None
+    accepted: Tensor | None = None
+    states: Tensor | None = None
+    rows: Tensor | None = None
+    parents: Tensor | None = None
+
+
+_NO_JOURNAL = (None, None, None, None, None, False)
+_NO_CHECKPOINTS = (None, None, None)
+_NO_DRAFTS = Drafts()
 _P = ParamSpec("_P")
 
 
@@ -77,6 +125,9 @@ def prefill(
     backend: Backend = "auto",
     update_rule: UpdateRule = "delta",
     journal: Journal | None = None,
+    lower_bound: float = -5.0,
+    batch_invariant: bool = False,
+    checkpoints: Checkpoints | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
     """Runs N sequences of any lengths, and returns `out`.
@@ -91,8 +142,8 @@ def prefill(
         g: [tokens, HV], the decay as `decay_form` says, or [tokens, HV, K] for one to each key.
             Without it nothing decays.
         beta: [tokens, HV], the write strength as `beta_form` says. Without it, 1.
-        a_log, dt_bias: [HV], for the raw decay form. `dt_bias` is optional, and [HV, K] suits a
-            decay to each key.
+        a_log, dt_bias: [HV], for the raw and bounded decay forms. `dt_bias` is optional, and
+            [HV, K] suits a decay to each key.
         offsets: [N + 1] int32 or int64: sequence n is tokens offsets[n]:offsets[n + 1]. Without
             it, [T] is one sequence and [B, S] is B of them.
         state: [slots, HV, V, K], updated in place; pass a [K, V] pool as `pool.mT`. Without it all
@@ -104,7 +155,8 @@ def prefill(
         final_state_indices: [N], the slots to write. By default, the sequence's own number in
             `final_state`, or else the slot that was read.
         decay_form: "log" is exp(g); "linear" is g; "raw" is
-            exp(-exp(a_log) * softplus(g + dt_bias)).
+            exp(-exp(a_log) * softplus(g + dt_bias)); "bounded" is
+            exp(lower_bound * sigmoid(exp(a_log) * (g + dt_bias))).
         beta_form: "linear" is beta; "sigmoid" is sigmoid(beta); "twice_sigmoid" is twice that.
         scale: By default K ** -0.5.
         l2_norm: Whether each q and k is divided by sqrt(its sum of squares + `l2_norm_eps`).
@@ -113,6 +165,10 @@ def prefill(
         backend: "general" keeps to the CUDA kernels that need nothing of Hopper.
         update_rule: "delta" is u = beta * (v - S k); "additive" is u = beta * v.
         journal: Where to record each sequence's first tokens.
+        lower_bound: Of the log decay, in the bounded form.
+        batch_invariant: Whether a sequence's bits must not depend on its batch mates, its place
+            among them or their number. Only prefill on tensor cores pays for this.
+        checkpoints: States to save from inside the sequences.
         workspace: A uint8 vector of at least `prefill_workspace_bytes` bytes. Without it, what
             the call needs comes from PyTorch's allocator.
 
@@ -121,13 +177,15 @@ def prefill(
     """
     if out is None:
         out = _new_output("gdn.prefill", v, qkv, state)
-    decays, keys, updates, counts = _NO_JOURNAL if journal is None else journal
+    decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
+    positions, slots, pool = _NO_CHECKPOINTS if checkpoints is None else checkpoints
     run = _gdn_ops.traced_prefill if is_traced(out) else _gdn_ops.prefill
     run(
         q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
         state, state_indices, has_initial_state, final_state, final_state_indices,
         decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, decays, keys, updates, counts, workspace,
+        update_rule, decays, keys, updates, counts, rows, logs, lower_bound, batch_invariant,
+        positions, slots, pool, workspace,
     )  # fmt: skip
     return out
 
@@ -158,6 +216,8 @@ def decode(
     backend: Backend = "auto",
     update_rule: UpdateRule = "delta",
     journal: Journal | None = None,
+    lower_bound: float = -5.0,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Advances N sequences by one token each, and returns `out`.
 
@@ -165,15 +225,96 @@ def decode(
     """
     if out is None:
         out = _new_output("gdn.decode", v, qkv, state)
-    decays, keys, updates, counts = _NO_JOURNAL if journal is None else journal
+    decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
     run = _gdn_ops.traced_decode if is_traced(out) else _gdn_ops.decode
     run(
         q, k, v, qkv, out, g, beta, a_log, dt_bias, None,
         state, state_indices, has_initial_state, final_state, final_state_indices,
         decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, decays, keys, updates, counts,
+        update_rule, decays, keys, updates, counts, rows, logs, lower_bound, batch_invariant,
     )  # fmt: skip
     return out
+
+
+def verify(
+    q: Tensor | None = None,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    qkv: Tensor | None = None,
+    out: Tensor | None = None,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+    state: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_state: Tensor | None = None,
+    final_state_indices: Tensor | None = None,
+    decay_form: DecayForm = "log",
+    beta_form: BetaForm = "linear",
+    scale: float | None = None,
+    l2_norm: bool = False,
+    l2_norm_eps: float = 1e-6,
+    update_state: bool = True,
+    null_slot: int = -1,
+    backend: Backend = "auto",
+    update_rule: UpdateRule = "delta",
+    journal: Journal | None = None,
+    lower_bound: float = -5.0,
+    batch_invariant: bool = False,
+    drafts: Drafts | None = None,
+) -> Tensor:
+    """Advances N sequences by a few tokens each, with decode's arithmetic, and returns `out`.
+
+    The other arguments are those of `prefill`. The state after a sequence's last token is its
+    final one: to leave the pool as it was, for `drafts.states` or a journal, pass
+    `update_state=False`.
+    """
+    if out is None:
+        out = _new_output("gdn.verify", v, qkv, state)
+    decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
+    run = _gdn_ops.traced_verify if is_traced(out) else _gdn_ops.verify
+    run(
+        q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
+        state, state_indices, has_initial_state, final_state, final_state_indices,
+        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
+        update_rule, decays, keys, updates, counts, rows, logs, lower_bound, batch_invariant,
+        *(_NO_DRAFTS if drafts is None else drafts),
+    )  # fmt: skip
+    return out
+
+
+def commit(
+    journal: Journal,
+    accepted: Tensor,
+    state: Tensor,
+    *,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_state: Tensor | None = None,
+    final_state_indices: Tensor | None = None,
+    parents: Tensor | None = None,
+    null_slot: int = -1,
+    backend: Backend = "auto",
+) -> None:
+    """Replays the accepted tokens of a journal into the pool.
+
+    Args:
+        journal: As `verify` left it.
+        accepted: [N] int32 or int64: the state becomes that after token accepted[n] - 1, or the
+            initial one for 0. A sequence is padding if this is negative or above its count in the
+            journal.
+        state: As `verify` found it. It and the other arguments are as in `prefill`.
+        parents: As in `Drafts`: only the accepted token's ancestors are replayed.
+    """
+    run = _gdn_ops.traced_commit if is_traced(state) else _gdn_ops.commit
+    run(
+        *journal, accepted, state, state_indices, has_initial_state, final_state,
+        final_state_indices, parents, null_slot, backend,
+    )  # fmt: skip
 
 
 def _typed_like(_: Callable[_P, Any]) -> Callable[[Callable[..., int]], Callable[_P, int]]:
@@ -188,8 +329,14 @@ def prefill_workspace_bytes(*args: Any, **kwargs: Any) -> int:
     given = call.arguments
     if given["out"] is None:
         given["out"] = _new_output("gdn.prefill", given["v"], given["qkv"], given["state"])
-    *values, journal, _ = given.values()
-    size: int = _gdn_ops.prefill_workspace_bytes(*values, *(journal or _NO_JOURNAL))
+    *values, journal, lower_bound, batch_invariant, checkpoints, _ = given.values()
+    size: int = _gdn_ops.prefill_workspace_bytes(
+        *values,
+        *(journal or _NO_JOURNAL),
+        lower_bound,
+        batch_invariant,
+        *(checkpoints or _NO_CHECKPOINTS),
+    )
     return size
 
 

@@ -1,8 +1,6 @@
-// Exports of Gated DeltaNet. Each takes the fields of gdn::Args in order, the journal's among
-// them; prefill then takes an optional workspace.
-#include "dropforge/gdn.h"
-
-#include "ffi/call.h"
+// Exports of Gated DeltaNet. Each takes the fields of its structs in order; prefill then takes an
+// optional workspace.
+#include "ffi/gdn.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -10,16 +8,23 @@ namespace {
 std::optional<gdn::Journal> read_journal(Call& call) {
   const std::optional<Tensor> decay = call.optional_tensor("journal.decay");
   if (decay) {
-    return gdn::Journal{*decay, call.tensor("journal.k"), call.tensor("journal.u"),
-                        call.optional_tensor("journal.counts")};
+    return gdn::Journal{*decay,
+                        call.tensor("journal.k"),
+                        call.tensor("journal.u"),
+                        call.optional_tensor("journal.counts"),
+                        call.optional_tensor("journal.rows"),
+                        call.flag("journal.log_decay")};
   }
-  for (const char* name : {"journal.k", "journal.u", "journal.counts"}) {
+  for (const char* name : {"journal.k", "journal.u", "journal.counts", "journal.rows"}) {
     if (!call.skip_none()) call.refuse(name, "none without journal.decay", "one");
   }
+  call.flag("journal.log_decay");
   return std::nullopt;
 }
 
-gdn::Args read_args(Call& call) {
+}  // namespace
+
+gdn::Args read_gdn_args(Call& call) {
   // A braced list is evaluated from left to right.
   return {
       .q = call.optional_tensor("q"),
@@ -37,7 +42,7 @@ gdn::Args read_args(Call& call) {
       .has_initial_state = call.optional_tensor("has_initial_state"),
       .final_state = call.optional_tensor("final_state"),
       .final_state_indices = call.optional_tensor("final_state_indices"),
-      .decay_form = call.choice<gdn::DecayForm>("decay_form", {"log", "linear", "raw"}),
+      .decay_form = call.choice<gdn::DecayForm>("decay_form", {"log", "linear", "raw", "bounded"}),
       .beta_form = call.choice<gdn::BetaForm>("beta_form", {"linear", "sigmoid", "twice_sigmoid"}),
       .scale = call.optional_real("scale"),
       .l2_norm = call.flag("l2_norm"),
@@ -47,7 +52,36 @@ gdn::Args read_args(Call& call) {
       .backend = call.choice<Backend>("backend", {"auto", "general"}),
       .update_rule = call.choice<gdn::UpdateRule>("update_rule", {"delta", "additive"}),
       .journal = read_journal(call),
+      .lower_bound = call.real("lower_bound"),
+      .batch_invariant = call.flag("batch_invariant"),
   };
+}
+
+std::optional<gdn::Checkpoints> read_checkpoints(Call& call) {
+  if (const std::optional<Tensor> positions = call.optional_tensor("checkpoints.positions")) {
+    return gdn::Checkpoints{*positions, call.tensor("checkpoints.slots"),
+                            call.optional_tensor("checkpoints.pool")};
+  }
+  for (const char* name : {"checkpoints.slots", "checkpoints.pool"}) {
+    if (!call.skip_none()) call.refuse(name, "none without checkpoints.positions", "one");
+  }
+  return std::nullopt;
+}
+
+gdn::Drafts read_drafts(Call& call) {
+  return {.slots = call.optional_tensor("drafts.slots"),
+          .accepted = call.optional_tensor("drafts.accepted"),
+          .states = call.optional_tensor("drafts.states"),
+          .rows = call.optional_tensor("drafts.rows"),
+          .parents = call.optional_tensor("drafts.parents")};
+}
+
+namespace {
+
+gdn::Args read_prefill_args(Call& call) {
+  gdn::Args args = read_gdn_args(call);
+  args.checkpoints = read_checkpoints(call);
+  return args;
 }
 
 /// The call's device. If the tensors disagree, their own check says so before a workspace is
@@ -60,12 +94,12 @@ Device device_of(const gdn::Args& args) {
 
 tvm::ffi::Any gdn_prefill_workspace_bytes(tvm::ffi::PackedArgs packed) {
   Call call("gdn.prefill", packed);
-  return static_cast<std::int64_t>(gdn::prefill_workspace_bytes(read_args(call)));
+  return static_cast<std::int64_t>(gdn::prefill_workspace_bytes(read_prefill_args(call)));
 }
 
 tvm::ffi::Any gdn_prefill(tvm::ffi::PackedArgs packed) {
   Call call("gdn.prefill", packed);
-  const gdn::Args args = read_args(call);
+  const gdn::Args args = read_prefill_args(call);
   const Device device = device_of(args);
   const std::optional<Workspace> given = call.optional_workspace("workspace", device);
   const Scratch scratch(given ? 0 : gdn::prefill_workspace_bytes(args), device);
@@ -75,8 +109,35 @@ tvm::ffi::Any gdn_prefill(tvm::ffi::PackedArgs packed) {
 
 tvm::ffi::Any gdn_decode(tvm::ffi::PackedArgs packed) {
   Call call("gdn.decode", packed);
-  const gdn::Args args = read_args(call);
+  const gdn::Args args = read_gdn_args(call);
   gdn::decode(args, current_stream(args.out.device));
+  return nullptr;
+}
+
+tvm::ffi::Any gdn_verify(tvm::ffi::PackedArgs packed) {
+  Call call("gdn.verify", packed);
+  const gdn::Args args = read_gdn_args(call);
+  gdn::verify(args, read_drafts(call), current_stream(args.out.device));
+  return nullptr;
+}
+
+tvm::ffi::Any gdn_commit(tvm::ffi::PackedArgs packed) {
+  Call call("gdn.commit", packed);
+  const std::optional<gdn::Journal> journal = read_journal(call);
+  if (!journal) call.refuse("journal.decay", "a tensor", "None");
+  const gdn::CommitArgs args{
+      .journal = *journal,
+      .accepted = call.tensor("accepted"),
+      .state = call.tensor("state"),
+      .state_indices = call.optional_tensor("state_indices"),
+      .has_initial_state = call.optional_tensor("has_initial_state"),
+      .final_state = call.optional_tensor("final_state"),
+      .final_state_indices = call.optional_tensor("final_state_indices"),
+      .parents = call.optional_tensor("parents"),
+      .null_slot = call.integer("null_slot"),
+      .backend = call.choice<Backend>("backend", {"auto", "general"}),
+  };
+  gdn::commit(args, current_stream(args.state.device));
   return nullptr;
 }
 
@@ -85,5 +146,7 @@ tvm::ffi::Any gdn_decode(tvm::ffi::PackedArgs packed) {
 DROPFORGE_FFI_EXPORT(gdn_prefill_workspace_bytes)
 DROPFORGE_FFI_EXPORT(gdn_prefill)
 DROPFORGE_FFI_EXPORT(gdn_decode)
+DROPFORGE_FFI_EXPORT(gdn_verify)
+DROPFORGE_FFI_EXPORT(gdn_commit)
 
 }  // namespace dropforge::ffi

@@ -1,4 +1,5 @@
-target_sources(dropforge PRIVATE args.cpp gdn.cpp plan.cpp reference.cpp cpu/recurrent.cpp cpu/tile.cpp)
+target_sources(dropforge PRIVATE args.cpp gdn.cpp plan.cpp reference.cpp)
+target_sources(dropforge PRIVATE cpu/commit.cpp cpu/recurrent.cpp cpu/tile.cpp)
 
 # Without wgpu-native these still build, but no device can be opened for them.
 target_sources(dropforge PRIVATE webgpu/kernels.cpp webgpu/launch.cpp webgpu/operands.cpp
@@ -9,6 +10,6 @@ dropforge_shaders(webgpu/kernels.cpp ${shaders})
 
 if(DROPFORGE_CUDA)
   target_sources(dropforge PRIVATE cuda/launch.cpp ../sm90/tensor_map.cpp)
-  dropforge_general_kernels(cuda/decode.cu cuda/recurrent.cu)
+  dropforge_general_kernels(cuda/decode.cu cuda/recurrent.cu cuda/replay.cu)
   dropforge_hopper_kernels(cuda/chunked/chain.cu cuda/chunked/solve.cu)
 endif()

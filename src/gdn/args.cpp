@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <numeric>
 #include <optional>
 #include <string>
 
@@ -28,21 +29,18 @@ bool is_contiguous(const Tensor& t, int axis) { return stride_or(t, axis, 1) == 
 class Validator {
  public:
   Validator(const char* op, const Args& args)
-      : args_(args),
-        check_(op, args.q     ? args.q->device
-                   : args.qkv ? args.qkv->device
-                              : Device{}) {}
+      : Validator(op, args,
+                  args.q     ? args.q->device
+                  : args.qkv ? args.qkv->device
+                             : Device{}) {}
+  Validator(const char* op, const Args& args, Device device) : args_(args), check_(op, device) {}
 
   Params prefill() {
     read_rows();
-    if (args_.offsets) {
-      read_offsets(*args_.offsets);
-    } else {
-      const std::int64_t batch = token_shape_.size() == 2 ? token_shape_[0] : 1;
-      set_sequences(lead_name(), batch);
-      p_.uniform_length = static_cast<int>(token_shape_.back());
-    }
-    return read_rest();
+    read_sequences();
+    read_rest();
+    if (args_.checkpoints) read_checkpoints(*args_.checkpoints);
+    return p_;
   }
 
   Params decode() {
@@ -53,19 +51,71 @@ class Validator {
     if (args_.offsets) check_.fail("offsets", "none, as each sequence has one token", "a tensor");
     set_sequences(lead_name(), p_.tokens);
     p_.uniform_length = 1;
-    return read_rest();
+    refuse_checkpoints();
+    read_rest();
+    return p_;
+  }
+
+  Params verify(const Drafts& drafts) {
+    read_rows();
+    read_sequences();
+    refuse_checkpoints();
+    starts_from_drafts_ = drafts.accepted.has_value();
+    read_rest();
+    if (drafts.slots || drafts.accepted) read_draft_slots(drafts);
+    if (drafts.states || drafts.rows) read_draft_states(drafts);
+    if (drafts.parents) read_parents("drafts.parents", *drafts.parents);
+    return p_;
+  }
+
+  /// The Args hold the pools and options of `commit`.
+  Params commit(const CommitArgs& commit) {
+    const Tensor& k = commit.journal.k;
+    read_sizes(commit.state);
+    check_.floats("journal.k", k);
+    if (k.rank != 4 || k.shape[2] < 1 || p_.value_heads % k.shape[2] != 0) {
+      check_.fail(
+          "journal.k",
+          "shape [N, C, H, K] with H dividing state's " + std::to_string(p_.value_heads) + " heads",
+          describe(shape_of(k)));
+    }
+    p_.key_heads = static_cast<int>(k.shape[2]);
+    p_.device = commit.state.device;
+    p_.g.per_key = commit.journal.decay.rank == 4;
+    const Tensor& accepted = commit.accepted;
+    if (accepted.rank != 1)
+      check_.fail("accepted", "shape [N]", std::to_string(accepted.rank) + " axes");
+    p_.drafts.accepted = check_.indices("accepted", accepted, accepted.shape[0]);
+    set_sequences("accepted", accepted.shape[0]);
+    read_states();
+    read_options();
+    read_journal(commit.journal);
+    if (commit.parents) read_parents("parents", *commit.parents);
+    return p_;
   }
 
  private:
   /// The argument that sets the device, the dtype and the token axes.
   [[nodiscard]] const char* lead_name() const { return args_.qkv ? "qkv" : "q"; }
 
-  Params read_rest() {
+  void read_rest() {
     read_gates();
     read_states();
     read_options();
     if (args_.journal) read_journal(*args_.journal);
-    return p_;
+  }
+
+  void read_sequences() {
+    if (args_.offsets) return read_offsets(*args_.offsets);
+    set_sequences(lead_name(), token_shape_.size() == 2 ? token_shape_[0] : 1);
+    p_.uniform_length = static_cast<int>(token_shape_.back());
+  }
+
+  void read_sizes(const Tensor& state) {
+    check_pool_rank("state", state);
+    p_.value_heads = head_count("state", state.shape[1]);
+    p_.value_size = head_size("state", state.shape[2]);
+    p_.key_size = head_size("state", state.shape[3]);
   }
 
   void read_rows() {
@@ -112,10 +162,7 @@ class Validator {
     if (!args_.state) check_.fail("state", "one with qkv, as it gives the head sizes", "none");
     read_token_axes(qkv, 1, "shape [T, C] or [B, S, C]");
     const Tensor& state = *args_.state;
-    check_pool_rank("state", state);
-    p_.value_heads = head_count("state", state.shape[1]);
-    p_.value_size = head_size("state", state.shape[2]);
-    p_.key_size = head_size("state", state.shape[3]);
+    read_sizes(state);
 
     const std::int64_t width = qkv.shape[qkv.rank - 1];
     const std::int64_t key_width = width - std::int64_t{p_.value_heads} * p_.value_size;
@@ -174,17 +221,21 @@ class Validator {
   }
 
   void read_gates() {
-    const bool raw = args_.decay_form == DecayForm::kRaw;
-    if (raw && !args_.g) check_.fail("g", "a tensor, as the decay form is raw", "none");
-    if (raw && !args_.a_log) check_.fail("a_log", "a tensor, as the decay form is raw", "none");
-    if (!raw && (args_.a_log || args_.dt_bias)) {
-      check_.fail(args_.a_log ? "a_log" : "dt_bias", "none unless the decay form is raw",
+    const bool bounded = args_.decay_form == DecayForm::kBounded;
+    const bool has_rate = bounded || args_.decay_form == DecayForm::kRaw;
+    if (has_rate && (!args_.g || !args_.a_log)) {
+      check_.fail(args_.g ? "a_log" : "g",
+                  std::string("a tensor, as the decay form is ") + (bounded ? "bounded" : "raw"),
+                  "none");
+    }
+    if (!has_rate && (args_.a_log || args_.dt_bias)) {
+      check_.fail(args_.a_log ? "a_log" : "dt_bias", "none unless the decay form is raw or bounded",
                   "a tensor");
     }
     // An absent gate keeps Params' default form, under which 0 is no decay and 1 is a beta of 1.
     if (args_.g) {
       p_.g = gate("g", *args_.g, token_shape_, true);
-      p_.decay_form = known("decay_form", args_.decay_form, DecayForm::kRaw);
+      p_.decay_form = known("decay_form", args_.decay_form, DecayForm::kBounded);
     }
     if (args_.beta) {
       p_.beta = gate("beta", *args_.beta, token_shape_, false);
@@ -197,7 +248,8 @@ class Validator {
   void read_states() {
     if (args_.state) {
       p_.source = pool("state", *args_.state);
-      index_pool(p_.source, "state", "state_indices", args_.state_indices);
+      if (!starts_from_drafts_)
+        index_pool(p_.source, "state", "state_indices", args_.state_indices);
       if (args_.has_initial_state) {
         p_.has_initial_state =
             check_.flags("has_initial_state", *args_.has_initial_state, p_.sequences);
@@ -211,8 +263,8 @@ class Validator {
       p_.target = pool("final_state", *args_.final_state);
       check_.writable("final_state", *args_.final_state);
       index_pool(p_.target, "final_state", "final_state_indices", args_.final_state_indices);
-      check_aliased_pools();
-    } else if (args_.state && args_.update_state) {
+      check_aliased("final_state", *args_.final_state, p_.target);
+    } else if (args_.state && args_.update_state && !starts_from_drafts_) {
       p_.target = p_.source;
       check_.writable("state", *args_.state);
       if (args_.final_state_indices) {
@@ -224,15 +276,13 @@ class Validator {
   }
 
   /// Kernels cut a head between workers, which is safe in place only if the two views agree.
-  void check_aliased_pools() const {
+  void check_aliased(const char* name, const Tensor& t, const Pool& to) const {
     const Pool& from = p_.source;
-    const Pool& to = p_.target;
     if (from.slots == 0 || to.slots == 0 || from.data != to.data) return;
     if (from.dtype != to.dtype || from.head_stride != to.head_stride ||
         from.value_stride != to.value_stride || from.key_stride != to.key_stride) {
-      check_.fail(
-          "final_state", "state's dtype and strides, as it shares state's memory",
-          dtype_name(to.dtype) + (" with strides " + describe(strides_of(*args_.final_state))));
+      check_.fail(name, "state's dtype and strides, as it shares state's memory",
+                  dtype_name(to.dtype) + (" with strides " + describe(strides_of(t))));
     }
   }
 
@@ -244,6 +294,11 @@ class Validator {
     if (!std::isfinite(p_.l2_norm_eps) || p_.l2_norm_eps < 0) {
       check_.fail("l2_norm_eps", "a finite number, at least 0", std::to_string(p_.l2_norm_eps));
     }
+    p_.lower_bound = args_.lower_bound;
+    if (!std::isfinite(p_.lower_bound) || p_.lower_bound > 0) {
+      check_.fail("lower_bound", "a finite number, at most 0", std::to_string(p_.lower_bound));
+    }
+    p_.batch_invariant = args_.batch_invariant;
     p_.null_slot = args_.null_slot;
     p_.backend = known("backend", args_.backend, Backend::kGeneral);
     p_.update_rule = known("update_rule", args_.update_rule, UpdateRule::kAdditive);
@@ -257,14 +312,100 @@ class Validator {
     }
     JournalView& view = p_.journal;
     view.capacity = static_cast<int>(journal.decay.shape[1]);
+    view.row_count = journal.rows ? journal.decay.shape[0] : p_.sequences;
+    view.log_decay = journal.log_decay;
+    const bool repeats_keys = journal.k.rank == 4 && journal.k.shape[2] == p_.value_heads;
+    const int key_heads = repeats_keys ? p_.value_heads : p_.key_heads;
+    view.group = p_.value_heads / key_heads;
     view.decay = p_.g.per_key
                      ? entries("journal.decay", journal.decay, {p_.value_heads, p_.key_size})
                      : entries("journal.decay", journal.decay, {p_.value_heads});
-    view.k = entries("journal.k", journal.k, {p_.key_heads, p_.key_size});
+    view.k = entries("journal.k", journal.k, {key_heads, p_.key_size});
     view.u = entries("journal.u", journal.u, {p_.value_heads, p_.value_size});
     if (journal.counts) {
       view.counts = check_.indices("journal.counts", *journal.counts, p_.sequences);
     }
+    if (journal.rows) view.rows = check_.indices("journal.rows", *journal.rows, p_.sequences);
+  }
+
+  void read_checkpoints(const Checkpoints& checkpoints) {
+    CheckpointsView& view = p_.checkpoints;
+    view.positions = table("checkpoints.positions", checkpoints.positions);
+    view.slots = table("checkpoints.slots", checkpoints.slots);
+    check_.shape("checkpoints.slots", checkpoints.slots, shape_of(checkpoints.positions), {});
+    if (!checkpoints.pool && !args_.state) {
+      check_.fail("checkpoints.pool", "a tensor, as there is no state", "none");
+    }
+    const char* name = checkpoints.pool ? "checkpoints.pool" : "state";
+    const Tensor& t = checkpoints.pool ? *checkpoints.pool : *args_.state;
+    view.pool = pool(name, t);
+    check_.writable(name, t);
+    check_aliased(name, t, view.pool);
+  }
+
+  void refuse_checkpoints() const {
+    if (args_.checkpoints) check_.fail("checkpoints", "none outside prefill", "some");
+  }
+
+  void read_draft_slots(const Drafts& drafts) {
+    if (!drafts.slots) check_.fail("drafts.accepted", "none without drafts.slots", "a tensor");
+    if (!args_.state) check_.fail("drafts.slots", "none without a state", "a tensor");
+    if (drafts.states || drafts.parents) {
+      check_.fail(drafts.states ? "drafts.states" : "drafts.parents", "none with drafts.slots",
+                  "a tensor");
+    }
+    p_.drafts.slots = table("drafts.slots", *drafts.slots);
+    p_.drafts.pool = p_.source;
+    check_.writable("state", *args_.state);
+    if (!drafts.accepted) return;
+    if (args_.state_indices || args_.has_initial_state) {
+      check_.fail(args_.state_indices ? "state_indices" : "has_initial_state",
+                  "none with drafts.accepted", "a tensor");
+    }
+    p_.drafts.accepted = check_.indices("drafts.accepted", *drafts.accepted, p_.sequences);
+  }
+
+  void read_draft_states(const Drafts& drafts) {
+    constexpr const char* kName = "drafts.states";
+    if (!drafts.states) check_.fail("drafts.rows", "none without drafts.states", "a tensor");
+    const Tensor& t = *drafts.states;
+    check_.floats(kName, t);
+    if (t.rank != 5 || t.shape[1] > kMaxCount) {
+      check_.fail(kName, "shape [rows, C, HV, V, K]", describe(shape_of(t)));
+    }
+    check_.shape(kName, t, shape_of(t).first(2), {p_.value_heads, p_.value_size, p_.key_size});
+    check_.writable(kName, t);
+    DraftsView& view = p_.drafts;
+    view.row_count = t.shape[0];
+    if (drafts.rows) {
+      view.rows = check_.indices("drafts.rows", *drafts.rows, p_.sequences);
+    } else if (view.row_count < p_.sequences) {
+      check_.fail(
+          kName,
+          "a row for each of " + std::to_string(p_.sequences) + " sequences, or else drafts.rows",
+          std::to_string(view.row_count));
+    }
+    if (is_empty(t)) return;
+    if (t.data == p_.source.data) check_.fail(kName, "memory of its own", "that of state");
+
+    Tensor row = t;
+    std::shift_left(row.shape.begin(), row.shape.end(), 1);
+    std::shift_left(row.strides.begin(), row.strides.end(), 1);
+    row.rank = 4;
+    view.pool = pool(kName, row);
+    const std::int64_t token_stride = view.pool.slot_stride;
+    const std::int64_t row_stride = stride_or(t, 0, token_stride);
+    view.pool.slot_stride = std::gcd(row_stride, token_stride);
+    view.row_step = row_stride / view.pool.slot_stride;
+    view.token_step = token_stride / view.pool.slot_stride;
+    view.row_tokens = static_cast<int>(t.shape[1]);
+  }
+
+  void read_parents(const char* name, const Tensor& parents) {
+    p_.drafts.parents = table(name, parents);
+    if (parents.shape[1] <= kMaxTreeTokens) return;
+    check_.fail(name, "trees of at most " + std::to_string(kMaxTreeTokens) + " tokens",
+                "shape " + describe(shape_of(parents)));
   }
 
   template <typename Enum>
@@ -334,11 +475,27 @@ class Validator {
                                 std::initializer_list<std::int64_t> entry) const {
     check_.floats(name, t);
     check_.dtype(name, t, DType::kFloat32);
-    check_.shape(name, t, std::array<std::int64_t, 2>{p_.sequences, p_.journal.capacity}, entry);
+    check_.shape(name, t, std::array<std::int64_t, 2>{p_.journal.row_count, p_.journal.capacity},
+                 entry);
     if (entry.size() == 2) check_last_axis(name, t);
     check_.writable(name, t);
     return {static_cast<float*>(t.data), stride_or(t, 0, 0), stride_or(t, 1, 0),
             stride_or(t, 2, 0)};
+  }
+
+  [[nodiscard]] Table table(const char* name, const Tensor& t) const {
+    if (t.rank != 2) check_.fail(name, "shape [N, C]", std::to_string(t.rank) + " axes");
+    if (t.shape[1] < 0 || t.shape[1] > kMaxCount) {
+      check_.fail(name, "0 to 2^31 - 1 columns", std::to_string(t.shape[1]));
+    }
+    check_.shape(name, t, {}, {p_.sequences, t.shape[1]});
+    const auto stride_along = [&](int axis) {
+      Tensor line{.data = t.data, .dtype = t.dtype, .device = t.device, .rank = 1};
+      line.shape[0] = is_empty(t) ? 0 : t.shape[axis];
+      line.strides[0] = t.strides[axis];
+      return check_.indices(name, line, line.shape[0]).stride;
+    };
+    return {{t.data, 1, t.dtype}, stride_along(0), stride_along(1), static_cast<int>(t.shape[1])};
   }
 
   [[nodiscard]] Pool pool(const char* name, const Tensor& t) const {
@@ -372,12 +529,28 @@ class Validator {
   const Args& args_;
   const Checker check_;
   Extents token_shape_;  ///< [T] or [B, S]
+  bool starts_from_drafts_ = false;
   Params p_;
 };
 
 }  // namespace
 
-Params validate_prefill(const Args& args) { return Validator("gdn.prefill", args).prefill(); }
-Params validate_decode(const Args& args) { return Validator("gdn.decode", args).decode(); }
+Params validate_prefill(const Args& args, const char* op) { return Validator(op, args).prefill(); }
+Params validate_decode(const Args& args, const char* op) { return Validator(op, args).decode(); }
+
+Params validate_verify(const Args& args, const Drafts& drafts, const char* op) {
+  return Validator(op, args).verify(drafts);
+}
+
+Params validate_commit(const CommitArgs& args) {
+  const Args shared{.state = args.state,
+                    .state_indices = args.state_indices,
+                    .has_initial_state = args.has_initial_state,
+                    .final_state = args.final_state,
+                    .final_state_indices = args.final_state_indices,
+                    .null_slot = args.null_slot,
+                    .backend = args.backend};
+  return Validator("gdn.commit", shared, args.state.device).commit(args);
+}
 
 }  // namespace dropforge::gdn

@@ -6,7 +6,10 @@
 
 namespace dropforge::gdn {
 
-Params validate_prefill(const Args& args);
-Params validate_decode(const Args& args);
+/// `op` is the name that errors give.
+Params validate_prefill(const Args& args, const char* op = "gdn.prefill");
+Params validate_decode(const Args& args, const char* op = "gdn.decode");
+Params validate_verify(const Args& args, const Drafts& drafts, const char* op = "gdn.verify");
+Params validate_commit(const CommitArgs& args);
 
 }  // namespace dropforge::gdn

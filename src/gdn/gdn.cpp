@@ -4,6 +4,7 @@
 #include "core/check.h"
 #include "core/device.h"
 #include "gdn/args.h"
+#include "gdn/cpu/commit.h"
 #include "gdn/cpu/recurrent.h"
 #include "gdn/cuda/launch.h"
 #include "gdn/webgpu/launch.h"
@@ -17,6 +18,11 @@ constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
 bool has_no_work(const Params& p) { return p.tokens == 0 && p.sequences == 0; }
 bool on_cpu(const Params& p) { return p.device.kind == Device::Kind::kCpu; }
 bool on_webgpu(const Params& p) { return p.device.kind == Device::Kind::kWebGpu; }
+
+void refuse_webgpu(const char* op, const Params& p) {
+  if (on_webgpu(p))
+    Checker(op, p.device).fail("the call", "CPU or CUDA tensors", describe(p.device));
+}
 
 std::size_t cuda_workspace_bytes(const Params& p, const DeviceFacts& device) {
   if constexpr (kHasCuda) return cuda::prefill_workspace_bytes(p, device);
@@ -54,6 +60,28 @@ void decode(const Args& args, Stream stream) {
   const DeviceFacts& device = device_facts(p.device.index);
   const DeviceGuard guard(p.device.index);
   if constexpr (kHasCuda) cuda::decode(p, device, stream);
+}
+
+void verify(const Args& args, const Drafts& drafts, Stream stream) {
+  const Params p = validate_verify(args, drafts);
+  refuse_webgpu("gdn.verify", p);
+  if (has_no_work(p)) return;
+  if (on_cpu(p)) return cpu::run(p);
+
+  const DeviceFacts& device = device_facts(p.device.index);
+  const DeviceGuard guard(p.device.index);
+  if constexpr (kHasCuda) cuda::verify(p, device, stream);
+}
+
+void commit(const CommitArgs& args, Stream stream) {
+  const Params p = validate_commit(args);
+  refuse_webgpu("gdn.commit", p);
+  if (has_no_work(p)) return;
+  if (on_cpu(p)) return cpu::commit(p);
+
+  const DeviceFacts& device = device_facts(p.device.index);
+  const DeviceGuard guard(p.device.index);
+  if constexpr (kHasCuda) cuda::commit(p, device, stream);
 }
 
 }  // namespace dropforge::gdn

@@ -49,7 +49,7 @@ inline std::int64_t line_stride(const Pool& pool) {
   return pool.key_stride == 1 ? pool.value_stride : pool.key_stride;
 }
 
-/// [sequences, capacity, heads] of a journal, and any last axis after them contiguous.
+/// [rows, capacity, heads] of a journal, and any last axis after them contiguous.
 struct Entries {
   float* data = nullptr;
   std::int64_t sequence_stride = 0;
@@ -57,8 +57,8 @@ struct Entries {
   std::int64_t head_stride = 0;
 
   /// `step` counts from the sequence's first token.
-  [[nodiscard]] DROPFORGE_HOST_DEVICE float* at(int sequence, int step, int head) const {
-    return data + sequence * sequence_stride + step * token_stride + head * head_stride;
+  [[nodiscard]] DROPFORGE_HOST_DEVICE float* at(std::int64_t row, int step, int head) const {
+    return data + row * sequence_stride + step * token_stride + head * head_stride;
   }
 };
 
@@ -66,14 +66,63 @@ struct JournalView {
   Entries decay, k, u;
   Indices counts;
   int capacity = 0;  ///< 0 when there is no journal
+  int group = 1;     ///< how many value heads share one of k's heads
+  Indices rows;
+  std::int64_t row_count = 0;
+  bool log_decay = false;
+
+  /// In range wherever count() is not 0.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::int64_t row(int sequence) const {
+    return rows.at(sequence, sequence);
+  }
 
   /// How many of a sequence's tokens are recorded, if it has that many.
   [[nodiscard]] DROPFORGE_HOST_DEVICE int count(int sequence) const {
     const std::int64_t asked = counts.at(sequence, capacity);
+    const std::int64_t place = row(sequence);
+    if (place < 0 || place >= row_count) return 0;
     return asked < 0 ? 0 : asked < capacity ? static_cast<int>(asked) : capacity;
   }
 };
 
+/// [sequences, columns] integers.
+struct Table {
+  Indices cells;  ///< with a stride of 1
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+  int columns = 0;  ///< 0 when there is no table
+
+  /// `absent` for a column that the table does not have.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::int64_t at(int sequence, std::int64_t column,
+                                                      std::int64_t absent) const {
+    if (column < 0 || column >= columns) return absent;
+    return cells.at(sequence * row_stride + column * column_stride, absent);
+  }
+};
+
+/// Read it through checkpoints.h.
+struct CheckpointsView {
+  Table positions, slots;
+  Pool pool;
+};
+
+constexpr int kMaxTreeTokens = 64;
+
+/// Read it through drafts.h.
+struct DraftsView {
+  Table slots, parents;
+  Indices accepted;
+  /// Where each token's state goes. For Drafts::states, [row, t] is slot row * row_step +
+  /// t * token_step of it.
+  Pool pool;
+  Indices rows;
+  std::int64_t row_count = 0;
+  std::int64_t row_step = 0;
+  std::int64_t token_step = 0;
+  int row_tokens = 0;
+};
+
+/// For commit, only the pools, the sizes, g.per_key, the journal and the drafts are set.
 struct Params {
   Rows q, k, v, out;
   Gate g, beta, a_log, dt_bias;
@@ -93,19 +142,38 @@ struct Params {
 
   float scale = 1.0F;
   float l2_norm_eps = 0.0F;
+  float lower_bound = 0.0F;
   bool l2_norm = false;
   DecayForm decay_form = DecayForm::kLog;
   BetaForm beta_form = BetaForm::kLinear;
   DType dtype = DType::kBFloat16;
   UpdateRule update_rule = UpdateRule::kDelta;
   Backend backend = Backend::kAuto;
+  bool batch_invariant = false;
   Device device;
   JournalView journal;
+  CheckpointsView checkpoints;
+  DraftsView drafts;
 };
 
-/// Whether a call is the delta rule with one decay a head and no journal, as tuned kernels assume.
-inline bool is_plain(const Params& p) {
+DROPFORGE_HOST_DEVICE bool has_checkpoints(const Params& p) {
+  return p.checkpoints.positions.columns > 0;
+}
+
+DROPFORGE_HOST_DEVICE bool has_drafts(const Params& p) {
+  const DraftsView& drafts = p.drafts;
+  return drafts.pool.data != nullptr || drafts.accepted.data != nullptr ||
+         drafts.parents.columns > 0;
+}
+
+/// Whether a call is the delta rule with one decay a head and no journal.
+inline bool has_plain_tokens(const Params& p) {
   return p.update_rule == UpdateRule::kDelta && !p.g.per_key && p.journal.capacity == 0;
+}
+
+/// Whether, besides, it runs its tokens in order and saves only final states.
+inline bool is_plain(const Params& p) {
+  return has_plain_tokens(p) && !has_checkpoints(p) && !has_drafts(p);
 }
 
 }  // namespace dropforge::gdn

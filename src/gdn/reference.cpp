@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "core/dtype.h"
@@ -28,8 +29,10 @@ double decay_at(const Params& p, int token, int head, int key) {
   if (p.decay_form == DecayForm::kLinear) return g;
   if (p.decay_form == DecayForm::kLog) return std::exp(g);
   const double x = g + (p.dt_bias.data == nullptr ? 0.0 : gate_at(p.dt_bias, 0, head, key));
-  const double softplus = x > 20.0 ? x : std::log1p(std::exp(x));
-  return std::exp(-std::exp(gate_at(p.a_log, 0, head)) * softplus);
+  const double rate = std::exp(gate_at(p.a_log, 0, head));
+  if (p.decay_form == DecayForm::kBounded)
+    return std::exp(p.lower_bound / (1 + std::exp(-rate * x)));
+  return std::exp(-rate * (x > 20.0 ? x : std::log1p(std::exp(x))));
 }
 
 double beta_at(const Params& p, int token, int head) {
@@ -74,30 +77,38 @@ DROPFORGE_WIDE void step(const Params& p, std::span<const double> q, std::span<c
   token.u.assign(u, u + size);
 }
 
+double initial_state(const Pool& pool, std::int64_t slot, int head, int value, int key) {
+  if (slot < 0) return 0.0;
+  return load_float(pool.data, pool.dtype,
+                    slot * pool.slot_stride + head * pool.head_stride + value * pool.value_stride +
+                        key * pool.key_stride);
+}
+
 }  // namespace
 
 ReferenceHead reference_head(const Params& p, int head, int begin, int end, std::int64_t slot) {
+  std::vector<int> tokens(end - begin);
+  std::iota(tokens.begin(), tokens.end(), begin);
+  return reference_path(p, head, tokens, slot);
+}
+
+ReferenceHead reference_path(const Params& p, int head, std::span<const int> tokens,
+                             std::int64_t slot) {
   const int keys = p.key_size;
   const int values = p.value_size;
   std::vector<double> state(keys * values);
-  if (slot >= 0) {
-    const Pool& pool = p.source;
-    const std::int64_t first = slot * pool.slot_stride + head * pool.head_stride;
-    for (int j = 0; j < values; ++j) {
-      for (int i = 0; i < keys; ++i) {
-        state[i * values + j] =
-            load_float(pool.data, pool.dtype, first + j * pool.value_stride + i * pool.key_stride);
-      }
-    }
+  for (int j = 0; j < values; ++j) {
+    for (int i = 0; i < keys; ++i)
+      state[i * values + j] = initial_state(p.source, slot, head, j, i);
   }
 
-  ReferenceHead result{std::vector<double>(static_cast<std::size_t>(end - begin) * values),
+  ReferenceHead result{std::vector<double>(tokens.size() * values),
                        std::vector<double>(state.size())};
   const int key_head = head / (p.value_heads / p.key_heads);
   std::vector<double> q(keys);
   std::vector<double> v(values);
   ReferenceToken token{std::vector<double>(keys), std::vector<double>(keys)};
-  for (int t = begin; t < end; ++t) {
+  for (std::size_t done = 0; const int t : tokens) {
     read_row(p.q, p.dtype, t, key_head, q);
     read_row(p.k, p.dtype, t, key_head, token.k);
     read_row(p.v, p.dtype, t, head, v);
@@ -108,15 +119,33 @@ ReferenceHead reference_head(const Params& p, int head, int begin, int end, std:
     for (int i = 0; i < keys; ++i) {
       token.decay[i] = i == 0 || p.g.per_key ? decay_at(p, t, head, i) : token.decay[0];
     }
-    step(p, q, v, beta_at(p, t, head), token, state.data(),
-         &result.out[static_cast<std::size_t>(t - begin) * values]);
-    if (t - begin < p.journal.capacity) result.journal.push_back(token);
+    step(p, q, v, beta_at(p, t, head), token, state.data(), &result.out[done++ * values]);
+    if (std::ssize(result.journal) < p.journal.capacity) result.journal.push_back(token);
   }
 
   for (int j = 0; j < values; ++j) {
     for (int i = 0; i < keys; ++i) result.state[j * keys + i] = state[i * values + j];
   }
   return result;
+}
+
+std::vector<double> reference_replay(const Params& p, std::int64_t row, int head,
+                                     std::span<const int> entries, std::int64_t slot) {
+  const JournalView& journal = p.journal;
+  std::vector<double> state;
+  for (int j = 0; j < p.value_size; ++j) {
+    for (int i = 0; i < p.key_size; ++i) {
+      double s = initial_state(p.source, slot, head, j, i);
+      for (const int t : entries) {
+        const double decay = journal.decay.at(row, t, head)[p.g.per_key ? i : 0];
+        const double u = journal.u.at(row, t, head)[j];
+        const double k = journal.k.at(row, t, head / journal.group)[i];
+        s = (journal.log_decay ? std::exp(decay) : decay) * s + u * k;
+      }
+      state.push_back(s);
+    }
+  }
+  return state;
 }
 
 }  // namespace dropforge::gdn

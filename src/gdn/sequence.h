@@ -29,6 +29,12 @@ DROPFORGE_HOST_DEVICE std::int64_t slot_in(const Params& p, const Pool& pool, in
   return slot >= 0 && slot < pool.slots && !null ? slot : kNoSlot;
 }
 
+/// The slot that an index from the caller names, if any.
+DROPFORGE_HOST_DEVICE std::int64_t named_slot(const Params& p, const Pool& pool,
+                                              std::int64_t index) {
+  return index >= 0 && index < pool.slots && index != p.null_slot ? index : kNoSlot;
+}
+
 DROPFORGE_HOST_DEVICE Slots slots_of(const Params& p, int n) {
   const std::int64_t source = slot_in(p, p.source, n);
   const std::int64_t target = slot_in(p, p.target, n);

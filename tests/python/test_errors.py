@@ -35,7 +35,7 @@ CASES = {
     "sparse": ("beta", lambda beta: beta.to_sparse(), "sparse_coo"),
     "list": ("state_indices", lambda indices: indices.tolist(), "a tensor"),
     "missing": ("k", lambda _: None, "or else qkv"),
-    "word": ("decay_form", lambda _: "exp", "'log' 'linear' 'raw', got 'exp'"),
+    "word": ("decay_form", lambda _: "exp", "'log' 'linear' 'raw' 'bounded', got 'exp'"),
     "number": ("scale", lambda _: "1", "a number"),
     "nan": ("scale", lambda _: float("nan"), "finite"),
     "flag": ("l2_norm", lambda _: None, "a bool"),

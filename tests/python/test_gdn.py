@@ -38,12 +38,22 @@ def call(request, device):
     return Call()
 
 
-def test_parameters_mirror_the_cpp_header():
+def fields_of(name):
     header = (ROOT / "include/dropforge/gdn.h").read_text()
-    struct = re.search(r"struct Args \{(.*?)\n\};", header, re.S)[1]
-    fields = re.findall(r"^  [\w:<>]+ (\w+)(?: = [^;]+)?;", struct, re.M)
+    struct = re.search(rf"struct {name} \{{(.*?)\n\}};", header, re.S)[1]
+    return re.findall(r"^  [\w:<>]+ (\w+)(?: = [^;]+)?;", struct, re.M)
+
+
+def test_parameters_mirror_the_cpp_header():
+    fields = fields_of("Args")
     assert [*inspect.signature(gdn.prefill).parameters] == [*fields, "workspace"]
-    assert [*inspect.signature(gdn.decode).parameters] == [f for f in fields if f != "offsets"]
+    fields.remove("checkpoints")
+    assert [*inspect.signature(gdn.verify).parameters] == [*fields, "drafts"]
+    fields.remove("offsets")
+    assert [*inspect.signature(gdn.decode).parameters] == fields
+    assert [*inspect.signature(gdn.commit).parameters] == fields_of("CommitArgs")
+    for struct in (gdn.Journal, gdn.Checkpoints, gdn.Drafts):
+        assert [*struct._fields] == fields_of(struct.__name__)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

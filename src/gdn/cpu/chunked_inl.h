@@ -74,10 +74,15 @@ class Prefetcher {
 class ChunkedTile {
  public:
   ChunkedTile(const Params& p, const Tile& tile) : p_(p), tile_(tile), view_(p, tile_) {
-    for (int key = 0; key < std::min(p.key_size + kBlock, kMaxHeadSize); ++key) {
+    restart();
+  }
+
+  /// Takes up the initial state.
+  void restart() {
+    for (int key = 0; key < std::min(p_.key_size + kBlock, kMaxHeadSize); ++key) {
       std::fill_n(state_[key], kMaxTileRows, 0.0F);
     }
-    if (tile.sequence.slots.source != kNoSlot) read_state(tile.sequence.slots.source);
+    if (tile_.sequence.slots.source != kNoSlot) read_state(tile_.sequence.slots.source);
   }
 
   void advance(int first, int count) {
@@ -102,8 +107,8 @@ class ChunkedTile {
     for (int t = 0; t < count; ++t) view_.deliver(first + t, tokens_[t]);
   }
 
-  void finish() const {
-    if (tile_.sequence.slots.target != kNoSlot) write_state(tile_.sequence.slots.target);
+  void save(const Pool& pool, std::int64_t slot) const {
+    if (slot != kNoSlot) write_state(pool, slot);
   }
 
  private:
@@ -212,17 +217,17 @@ class ChunkedTile {
     }
   }
 
-  void write_state(std::int64_t slot) const {
-    if (p_.target.key_stride != 1) {
+  void write_state(const Pool& pool, std::int64_t slot) const {
+    if (pool.key_stride != 1) {
       for (int key = 0; key < p_.key_size; ++key) {
-        write(state_[key], view_.state_column(p_.target, slot, key));
+        write(state_[key], view_.state_column(pool, slot, key));
       }
       return;
     }
     Keys line;
     for (int row = 0; row < tile_.rows; ++row) {
       for (int key = 0; key < p_.key_size; ++key) line[key] = state_[key][row];
-      write(line, view_.state_row(p_.target, slot, row));
+      write(line, view_.state_row(pool, slot, row));
     }
   }
 

@@ -13,12 +13,18 @@ class HeadGates {
  public:
   HeadGates(const Params& p, int head) : p_(p), head_(head), rate_(std::exp(fetch(p.a_log, 0))) {}
 
-  [[nodiscard]] float decay(int token, int key) const {
+  [[nodiscard]] float log_decay(int token, int key) const {
     const float g = fetch(p_.g, token, key);
-    if (p_.decay_form == DecayForm::kLog) return std::exp(g);
-    if (p_.decay_form == DecayForm::kLinear) return g;
+    if (p_.decay_form == DecayForm::kLog) return g;
+    if (p_.decay_form == DecayForm::kLinear) return std::log(g);
     const float x = g + fetch(p_.dt_bias, 0, key);
-    return std::exp(-rate_ * (x > 20.0F ? x : std::log1p(std::exp(x))));
+    if (p_.decay_form == DecayForm::kBounded) return p_.lower_bound / (1.0F + std::exp(-rate_ * x));
+    return -rate_ * (x > 20.0F ? x : std::log1p(std::exp(x)));
+  }
+
+  [[nodiscard]] float decay(int token, int key) const {
+    if (p_.decay_form == DecayForm::kLinear) return fetch(p_.g, token, key);
+    return std::exp(log_decay(token, key));
   }
 
   [[nodiscard]] float beta(int token) const {

@@ -10,6 +10,7 @@
 
 #include "core/dtype.h"
 #include "gdn/cpu/tile.h"
+#include "gdn/drafts.h"
 #include "gdn/sequence.h"
 
 namespace dropforge::gdn::cpu {
@@ -37,6 +38,7 @@ class SequenceCursor {
       ++n_;
       sequence_ = n_ < p_.sequences ? sequence_at(p_, n_, sequence_.end)
                                     : Sequence{sequence_.end, p_.tokens, kPadding};
+      sequence_.slots = verified_slots(p_, n_, sequence_.slots);
     }
     return sequence_;
   }

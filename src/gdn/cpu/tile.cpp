@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gdn/cpu/gates.h"
+#include "gdn/legs.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "gdn/cpu/tile.cpp"
@@ -71,11 +72,18 @@ void run_chunks(const Params& p, std::span<const Tile> tiles) {
   const std::span running = std::span(storage).first(tiles.size());
   for (std::size_t i = 0; i < tiles.size(); ++i) running[i].emplace(p, tiles[i]);
   const Sequence& sequence = tiles.front().sequence;
-  for (int first = sequence.begin, count = 0; first < sequence.end; first += count) {
-    count = std::min(sequence.end - first, kChunkTokens);
-    for (auto& tile : running) tile->advance(first, count);
+  for (Legs legs(p, tiles.front().number, sequence); !legs.done();) {
+    const Leg leg = legs.next(p);
+    if (leg.restarts) {
+      for (auto& tile : running) tile->restart();
+    }
+    for (int first = leg.begin, count = 0; first < leg.end; first += count) {
+      count = std::min(leg.end - first, kChunkTokens);
+      for (auto& tile : running) tile->advance(first, count);
+    }
+    for (const auto& tile : running) tile->save(saved_pool(p), leg.slot);
   }
-  for (const auto& tile : running) tile->finish();
+  for (const auto& tile : running) tile->save(p.target, sequence.slots.target);
 }
 
 }  // namespace
@@ -84,7 +92,8 @@ void run_tiles(const Params& p, std::span<const Tile> tiles) {
   const auto& [begin, end, slots] = tiles.front().sequence;
   const bool keys_last = (slots.source == kNoSlot || p.source.key_stride == 1) &&
                          (slots.target == kNoSlot || p.target.key_stride == 1);
-  if (end - begin != 1 || !keys_last) return run_chunks(p, tiles);
+  const bool has_legs = has_checkpoints(p) || has_drafts(p);
+  if (end - begin != 1 || !keys_last || has_legs) return run_chunks(p, tiles);
   for (const Tile& tile : tiles) stream_rows(p, tile);
 }
 

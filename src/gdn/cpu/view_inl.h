@@ -136,12 +136,16 @@ class TileView {
   /// Of the tiles that share a decay or a key, the first records it.
   void record(int step, const Token& token) const {
     const JournalView& journal = p_.journal;
-    std::copy_n(token.v, tile_.rows, journal.u.at(tile_.number, step, tile_.head) + tile_.first);
+    const std::int64_t row = journal.row(tile_.number);
+    std::copy_n(token.v, tile_.rows, journal.u.at(row, step, tile_.head) + tile_.first);
     if (tile_.first != 0) return;
-    std::copy_n(token.decay, p_.g.per_key ? p_.key_size : 1,
-                journal.decay.at(tile_.number, step, tile_.head));
-    if (tile_.head % (p_.value_heads / p_.key_heads) != 0) return;
-    std::copy_n(token.k, p_.key_size, journal.k.at(tile_.number, step, key_head_));
+    float* const decay = journal.decay.at(row, step, tile_.head);
+    for (int key = 0; key < (p_.g.per_key ? p_.key_size : 1); ++key) {
+      decay[key] =
+          journal.log_decay ? gates_.log_decay(tile_.sequence.begin + step, key) : token.decay[key];
+    }
+    if (tile_.head % journal.group != 0) return;
+    std::copy_n(token.k, p_.key_size, journal.k.at(row, step, tile_.head / journal.group));
   }
 
   [[nodiscard]] std::int64_t corner(const Pool& pool, std::int64_t slot) const {

@@ -49,14 +49,19 @@ __device__ __forceinline__ float log_decay_of(const Params& p, GateBits bits) {
   if (p.decay_form == DecayForm::kLog) return g;
   if (p.decay_form == DecayForm::kLinear) return logf(g);
   const float x = g + widen(bits.dt_bias, p.dt_bias.dtype);
-  return -expf(widen(bits.a_log, p.a_log.dtype)) * (x > 20.0F ? x : log1pf(expf(x)));
+  const float rate = expf(widen(bits.a_log, p.a_log.dtype));
+  if (p.decay_form == DecayForm::kBounded) return __fdividef(p.lower_bound, 1.0F + expf(-rate * x));
+  return -rate * (x > 20.0F ? x : log1pf(expf(x)));
+}
+
+/// expf is off by an ulp or so, always to the same side, and a slow decay would add that up.
+__device__ __forceinline__ float exponentiate(float log_decay) {
+  return log_decay > -0.5F ? 1.0F + expm1f(log_decay) : expf(log_decay);
 }
 
 __device__ __forceinline__ float decay_of(const Params& p, GateBits bits) {
   if (p.g.data != nullptr && p.decay_form == DecayForm::kLinear) return widen(bits.g, p.g.dtype);
-  // expf is off by an ulp or so, always to the same side, and a slow decay would add that up.
-  const float x = log_decay_of(p, bits);
-  return x > -0.5F ? 1.0F + expm1f(x) : expf(x);
+  return exponentiate(log_decay_of(p, bits));
 }
 
 __device__ __forceinline__ float beta_of(const Params& p, GateBits bits) {

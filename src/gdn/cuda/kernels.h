@@ -10,7 +10,10 @@
 namespace dropforge::gdn::cuda {
 
 void launch_recurrent(const Params& p, const DeviceFacts& device, Stream stream);
+void launch_replay(const Params& p, const DeviceFacts& device, Stream stream);
 void launch_decode(const Params& p, const DeviceFacts& device, Stream stream);
+void launch_verify(const Params& p, const DeviceFacts& device, Stream stream);
+void launch_commit(const Params& p, const DeviceFacts& device, Stream stream);
 void launch_solve(const Params& p, const ChunkedPlan& plan, const Board& board,
                   const DeviceFacts& device, Stream stream);
 void launch_chain(const Params& p, const ChunkedPlan& plan, const Board& board,

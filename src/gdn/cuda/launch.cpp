@@ -22,4 +22,12 @@ void decode(const Params& p, const DeviceFacts& device, Stream stream) {
   launch_decode(p, device, stream);
 }
 
+void verify(const Params& p, const DeviceFacts& device, Stream stream) {
+  launch_recurrent(p, device, stream);
+}
+
+void commit(const Params& p, const DeviceFacts& device, Stream stream) {
+  launch_replay(p, device, stream);
+}
+
 }  // namespace dropforge::gdn::cuda

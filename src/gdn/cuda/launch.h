@@ -11,5 +11,7 @@ namespace dropforge::gdn::cuda {
 std::size_t prefill_workspace_bytes(const Params& p, const DeviceFacts& device);
 void prefill(const Params& p, const DeviceFacts& device, void* workspace, Stream stream);
 void decode(const Params& p, const DeviceFacts& device, Stream stream);
+void verify(const Params& p, const DeviceFacts& device, Stream stream);
+void commit(const Params& p, const DeviceFacts& device, Stream stream);
 
 }  // namespace dropforge::gdn::cuda

@@ -4,8 +4,8 @@
 // to a row. It alternates between two steps: its warps stage a run of tokens in shared memory,
 // widened, normalised and gated, and then every row walks through that run.
 //
-// Calls that are not plain (params.h) have instances of their own, which stage a decay for every
-// key, and so take shorter runs.
+// Calls that are not plain (params.h) have instances of their own, which go leg by leg and stage
+// a decay for every key, and so take shorter runs.
 
 #include <algorithm>
 
@@ -13,6 +13,7 @@
 #include "gdn/cuda/addressing.cuh"
 #include "gdn/cuda/gates.cuh"
 #include "gdn/cuda/kernels.h"
+#include "gdn/legs.h"
 
 namespace dropforge::gdn::cuda {
 namespace {
@@ -99,26 +100,28 @@ __device__ void stage(const Params& p, int head, int first_row, int begin, int c
 
 /// The part of a run that goes in the journal: its first `count` tokens, from entry `step`.
 struct Recording {
-  int sequence;
+  int64_t row;
   int step;
   int count;
 };
 
 /// Of the blocks that share a decay or a key, the first records it.
 template <int kKeys>
-__device__ void record_inputs(const Params& p, int head, int first_row, Recording recording,
-                              const Run<kKeys, false>& run) {
+__device__ void record_inputs(const Params& p, int head, int first_row, int begin,
+                              Recording recording, const Run<kKeys, false>& run) {
   static_assert(kKeys <= kThreads);
-  const int group = p.value_heads / p.key_heads;
+  const int group = p.journal.group;
   const int key = threadIdx.x;
   if (first_row != 0 || key >= p.key_size) return;
-  const auto [n, step, count] = recording;
+  const auto [row, step, count] = recording;
   for (int t = 0; t < count; ++t) {
     if (key == 0 || p.g.per_key) {
-      p.journal.decay.at(n, step + t, head)[key] = run.decay[t][staged_position(key)];
+      p.journal.decay.at(row, step + t, head)[key] =
+          p.journal.log_decay ? log_decay_of(p, load_key_gates(p, begin + t, head, key))
+                              : run.decay[t][staged_position(key)];
     }
     if (head % group != 0) continue;
-    p.journal.k.at(n, step + t, head / group)[key] = run.k[t][staged_position(key)];
+    p.journal.k.at(row, step + t, head / group)[key] = run.k[t][staged_position(key)];
   }
 }
 
@@ -208,35 +211,58 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   SpanCursor cursor;
   for (int n = blockIdx.y; n < spans; n += gridDim.y) {
-    const auto [begin, end, slots] = cursor.seek(p, n, lane);
-    if (!slots.live) {
-      write_output(p, head, first_row, begin, end - begin, [](int) { return 0.0F; });
+    Sequence sequence = cursor.seek(p, n, lane);
+    if constexpr (!kPlain) sequence.slots = verified_slots(p, n, sequence.slots);
+    if (!sequence.slots.live) {
+      write_output(p, head, first_row, sequence.begin, sequence.end - sequence.begin,
+                   [](int) { return 0.0F; });
       continue;
     }
-    float state[kKeys / kLanesPerRow] = {};
-    move_state(p, p.source, slots.source, head, first_row, state,
-               [](auto& stored, float& held) { held = stored; });
-    for (int token = begin, count; token < end; token += count) {
-      count = min(end - token, run.kTokens);
-      with_elements(p.q.data, p.dtype, [&]<class Element>(Element*) {
-        stage<Element>(p, head, first_row, token, count, run);
-      });
-      __syncthreads();
-      Recording recording{n, token - begin, 0};
-      if constexpr (!kPlain) {
-        recording.count = min(count, p.journal.count(n) - recording.step);
-        record_inputs(p, head, first_row, recording, run);
+    float state[kKeys / kLanesPerRow];
+    const auto restart = [&] {
+      for (float& held : state) held = 0.0F;
+      move_state(p, p.source, sequence.slots.source, head, first_row, state,
+                 [](auto& stored, float& held) { held = stored; });
+    };
+    const auto save = [&](const Pool& pool, int64_t slot) {
+      move_state(p, pool, slot, head, first_row, state,
+                 [](auto& stored, float& held) { stored = held; });
+    };
+    const auto take = [&](int begin, int end) {
+      for (int token = begin, count; token < end; token += count) {
+        count = min(end - token, run.kTokens);
+        with_elements(p.q.data, p.dtype, [&]<class Element>(Element*) {
+          stage<Element>(p, head, first_row, token, count, run);
+        });
+        __syncthreads();
+        Recording recording{0, token - sequence.begin, 0};
+        if constexpr (!kPlain) {
+          recording.row = p.journal.row(n);
+          recording.count = min(count, p.journal.count(n) - recording.step);
+          record_inputs(p, head, first_row, token, recording, run);
+        }
+        advance(p, state, count, run, [&](int t, float u) {
+          const int row = first_row + threadIdx.x / kLanesPerRow;
+          if (kPlain || t >= recording.count || row >= p.value_size) return;
+          p.journal.u.at(recording.row, recording.step + t, head)[row] = u;
+        });
+        __syncthreads();
+        write_output(p, head, first_row, token, count, [&](int t) { return run.v[t][lane]; });
       }
-      advance(p, state, count, run, [&](int t, float u) {
-        const int row = first_row + threadIdx.x / kLanesPerRow;
-        if (kPlain || t >= recording.count || row >= p.value_size) return;
-        p.journal.u.at(n, recording.step + t, head)[row] = u;
-      });
-      __syncthreads();
-      write_output(p, head, first_row, token, count, [&](int t) { return run.v[t][lane]; });
+    };
+
+    restart();
+    if constexpr (kPlain) {
+      take(sequence.begin, sequence.end);
+    } else {
+      for (Legs legs(p, n, sequence); !legs.done();) {
+        const Leg leg = legs.next(p);
+        if (leg.restarts) restart();
+        take(leg.begin, leg.end);
+        save(saved_pool(p), leg.slot);
+      }
     }
-    move_state(p, p.target, slots.target, head, first_row, state,
-               [](auto& stored, float& held) { stored = held; });
+    save(p.target, sequence.slots.target);
   }
 }
 

@@ -222,14 +222,30 @@ bool check_buffers(const Operands& operands, const webgpu::Context& context, Dev
   return pairs_fit;
 }
 
+void refuse_unsupported(const Params& p, const Checker& check) {
+  if (p.decay_form == DecayForm::kBounded) {
+    check.fail("decay_form", "log, linear or raw on WebGPU", "bounded");
+  }
+  if (has_checkpoints(p)) check.fail("checkpoints", "none on WebGPU", "some");
+  const JournalView& journal = p.journal;
+  if (journal.rows.data != nullptr) check.fail("journal.rows", "none on WebGPU", "a tensor");
+  if (journal.log_decay) check.fail("journal.log_decay", "false on WebGPU", "true");
+  if (journal.capacity > 0 && journal.group != p.value_heads / p.key_heads) {
+    check.fail("journal.k", "k's heads on WebGPU", "v's");
+  }
+  if (p.batch_invariant) check.fail("batch_invariant", "false on WebGPU", "true");
+}
+
 }  // namespace
 
 std::size_t workspace_bytes(const Params& p, const Checker& check) {
+  refuse_unsupported(p, check);
   const auto context = webgpu::context_of(p.device);
   return make_plan(p, operands_of(p), context->facts().limits, check).workspace_bytes();
 }
 
 void run(const Params& p, Workspace workspace, const Checker& check) {
+  refuse_unsupported(p, check);
   const auto context = webgpu::context_of(p.device);
   const webgpu::Limits& limits = context->facts().limits;
   Operands operands = operands_of(p);

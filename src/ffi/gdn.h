@@ -1,0 +1,16 @@
+// Reads Gated DeltaNet's structs from a call, each as its fields in order.
+#pragma once
+
+#include <optional>
+
+#include "dropforge/gdn.h"
+#include "ffi/call.h"
+
+namespace dropforge::ffi {
+
+/// All but the checkpoints, which only prefill goes on to read.
+gdn::Args read_gdn_args(Call& call);
+std::optional<gdn::Checkpoints> read_checkpoints(Call& call);
+gdn::Drafts read_drafts(Call& call);
+
+}  // namespace dropforge::ffi
