@@ -4,10 +4,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["gdn"]
+__all__ = ["gdn", "gdn_parallel"]
 
 if TYPE_CHECKING:
-    from dropforge import gdn
+    from dropforge import gdn, gdn_parallel
 else:
 
     def __getattr__(name: str) -> ModuleType:
