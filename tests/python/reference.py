@@ -89,7 +89,7 @@ def expected(args, *, decode=False):
         if source is not None and ("has_initial_state" not in x or x["has_initial_state"][n]):
             s = source[read]
         for t in range(begin, end):
-            s = s * decay[t, :, None, None]
+            s = s * decay[t].view(heads, 1, -1)
             u = beta[t, :, None, None] * (v[t, :, :, None] - s @ k[t, :, :, None])
             s = torch.baddbmm(s, u, k[t, :, None, :])
             out[t] = scale * (s @ q[t, :, :, None])[..., 0]
@@ -102,7 +102,7 @@ def expected(args, *, decode=False):
 def _gates(x, args, tokens, heads):
     decay = beta = torch.ones(tokens, heads, dtype=torch.float64)
     if "g" in x:
-        g = x["g"].reshape(tokens, heads)
+        g = x["g"].reshape(tokens, heads, *x["g"].shape[x["v"].dim() - 1 :])
         form = args.get("decay_form", "log")
         if form == "raw":
             g = -x["a_log"].exp() * softplus(g + x.get("dt_bias", 0))

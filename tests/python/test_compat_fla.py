@@ -95,6 +95,44 @@ def test_a_missing_beta_is_one_before_the_sigmoid(device):
         assert_output(out, wanted, tensor_cores=False)
 
 
+@pytest.mark.parametrize("run", [chunk, fla.chunk_kda], ids=["gdn", "kda"])
+@pytest.mark.parametrize("v_first", [False, True])
+@pytest.mark.parametrize(
+    ("lengths", "options", "chunks"),
+    [
+        ([130, 130], {}, (2, 3)),
+        ([1, 1], {}, (2, 1)),
+        ([70, 0, 64, 1], {"chunk_size": 32}, (1, 6)),
+        ([70, 0, 64, 1], {"use_graph": True}, (1, 6)),
+    ],
+    ids=["batch", "one token", "packed", "room for a graph"],
+)
+def test_intermediate_states(device, run, v_first, lengths, options, chunks):
+    args = inputs(sum(lengths), device)
+    if run is fla.chunk_kda:
+        args["g"] = args["g"][..., None] * torch.rand(128, device=device)
+    offsets = offsets_of(lengths, device)
+    initial = pool(len(lengths), device)
+    *_, states = run(
+        **{name: x.unflatten(0, (chunks[0], -1)) for name, x in args.items()},
+        initial_state=initial if v_first else initial.mT.contiguous(),
+        state_v_first=v_first,
+        cu_seqlens=offsets if chunks[0] == 1 else None,
+        return_intermediate_states=True,
+        **options,
+    )
+    assert (states.shape[:2], states.dtype) == (chunks, torch.bfloat16)
+    wanted = torch.cat(
+        [
+            expected(args | {"offsets": torch.tensor([begin, end]), "state": initial[n, None]})[1]
+            for n, begin in enumerate(offsets[:-1].tolist())
+            for end in range(begin, begin + lengths[n], options.get("chunk_size", 64))
+        ]
+    )
+    states = states.flatten(0, 1)[: len(wanted)]
+    assert_states(states if v_first else states.mT, wanted, tensor_cores=states.is_cuda)
+
+
 @both
 def test_one_token_goes_to_decode_with_the_states_where_they_lie(run, monkeypatch):
     seen = {}
@@ -117,7 +155,7 @@ def test_old_name_of_state_v_first(run):
 
 
 REFUSED = [
-    ({"gk": torch.zeros(2, 3, 4, 128)}, "gk"),
+    ({"g": torch.zeros(2, 3, 4, 128)}, r"g: expected \[B, T, HV\]"),
     ({"gv": torch.zeros(2, 3, 4, 128)}, "gv"),
     ({"beta": torch.zeros(2, 3, 4, 128)}, "beta"),
     ({"g": torch.zeros(2, 3, 4, requires_grad=True)}, "g: .*gradients"),
@@ -140,7 +178,14 @@ REFUSED = [
             for changes, text in REFUSED
         ],
         (chunk, {"cp_context": object()}, ValueError, "cp_context"),
-        (chunk, {"return_intermediate_states": True}, ValueError, "return_intermediate_states"),
+        (chunk, {"gk": torch.zeros(2, 3, 4, 128)}, ValueError, "gk"),
+        (recurrent, {"gk": torch.zeros(2, 3, 4)}, ValueError, r"gk: expected \[B, T, HV, K\]"),
+        (
+            recurrent,
+            {"gk": torch.zeros(2, 3, 4, 128), "use_gate_in_kernel": True, "A_log": torch.zeros(4)},
+            ValueError,
+            "gk: .*use_gate_in_kernel",
+        ),
         (chunk, {"chunk_size": 48}, ValueError, "chunk_size"),
         (
             chunk,
@@ -164,9 +209,10 @@ def test_compiles_without_a_break(device, run):
     assert all(map(torch.equal, compiled(**args, use_cache=True), run(**args)))
 
 
-@both
-def test_signature_is_flas(run):
-    theirs = getattr(pytest.importorskip("fla.ops.gated_delta_rule"), run.__name__)
+@pytest.mark.parametrize("name", fla.__all__)
+def test_signature_is_flas(name):
+    family = "kda" if name.endswith("kda") else "gated_delta_rule"
+    run, theirs = getattr(fla, name), getattr(pytest.importorskip(f"fla.ops.{family}"), name)
 
     def parameters(function):
         return [

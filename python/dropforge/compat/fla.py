@@ -1,20 +1,23 @@
-"""The Gated DeltaNet functions of flash-linear-attention 0.6, for inference.
+"""The Gated DeltaNet and KDA functions of flash-linear-attention 0.6, for inference.
 
 States are read and written where they lie, in either layout. As in FLA, any other input whose
 strides the kernels cannot walk is copied first.
 """
 
 import warnings
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dropforge import gdn
+from dropforge.compat._fla import Result, run
 
-__all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
+__all__ = [
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+]
 
 # What transformers hands to every layer of a model. None of it concerns the recurrence.
 _MODEL_KEYWORDS = frozenset(
@@ -34,9 +37,6 @@ _MODEL_KEYWORDS = frozenset(
         "use_cache",
     }
 )
-
-# FLA's recurrence computes in fp32, which on Hopper only the general kernels do.
-_prefill_in_fp32 = partial(gdn.prefill, backend="general")
 
 
 def chunk_gated_delta_rule(
@@ -61,43 +61,37 @@ def chunk_gated_delta_rule(
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> Result:
     """Returns the output [B, T, HV, V], and the fp32 final state if it is asked for.
 
-    `cu_seqlens_cpu`, `chunk_indices`, `chunk_size`, `disable_recompute` and `use_graph` steer
-    FLA's kernels and do not change the result; here every call can be captured in a graph.
+    `return_intermediate_states` adds the state before each chunk of `chunk_size` tokens.
+    `cu_seqlens_cpu`, `chunk_indices`, `disable_recompute` and `use_graph` steer FLA's kernels and
+    do not change those results.
     """
-    _refuse(
-        cp_context=cp_context is not None,
-        return_intermediate_states=return_intermediate_states,
-        gk=kwargs.get("gk") is not None,
-        gv=kwargs.get("gv") is not None,
-    )
+    # FLA drops these two without a word. Its per-key decay in chunks is chunk_kda.
+    _refuse(gk=kwargs.get("gk") is not None, gv=kwargs.get("gv") is not None)
+    _refuse(cp_context=cp_context is not None)
     if "head_first" in kwargs:
         raise DeprecationWarning("head_first has been removed; inputs are [B, T, H, ...]")
-    if kwargs.get("chunk_size", 64) not in (16, 32, 64):
-        raise ValueError(f"chunk_size: expected 16, 32 or 64, got {kwargs['chunk_size']}")
-    if use_graph and cu_seqlens is not None and max_num_seqs not in (None, len(cu_seqlens) - 1):
-        raise ValueError(
-            f"cu_seqlens: expected max_num_seqs={max_num_seqs} sequences, got {len(cu_seqlens) - 1}"
-        )
-    return _run(
-        gdn.prefill,
+    chunk_size = _chunk_size(kwargs, (16, 32, 64))
+    _check_graph(use_graph, cu_seqlens, max_num_seqs)
+    return run(
         q,
         k,
         v,
-        g,
         beta,
+        **_head_decay(
+            g, kwargs.get("use_gate_in_kernel", False), kwargs.get("A_log"), kwargs.get("dt_bias")
+        ),
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
         l2_norm=use_qk_l2norm_in_kernel,
-        raw_gate=kwargs.get("use_gate_in_kernel", False),
-        a_log=kwargs.get("A_log"),
-        dt_bias=kwargs.get("dt_bias"),
         beta_form=_beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
         v_first=_v_first(state_v_first, kwargs),
         cu_seqlens=cu_seqlens,
+        states_every=chunk_size if return_intermediate_states else None,
+        use_graph=use_graph,
     )
 
 
@@ -121,109 +115,177 @@ def fused_recurrent_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """As `chunk_gated_delta_rule`, with fp32 arithmetic throughout."""
-    _refuse(gk=gk is not None, gv=gv is not None)
+) -> Result:
+    """As `chunk_gated_delta_rule`, with fp32 arithmetic throughout. `gk` decays each key apart."""
+    _refuse(gv=gv is not None)
     v_first = _v_first(state_v_first, kwargs)
     if unknown := [name for name in kwargs if name not in _MODEL_KEYWORDS]:
         raise TypeError(f"unexpected keyword arguments: {', '.join(unknown)}")
     if beta is None and use_beta_sigmoid_in_kernel:
         beta = v.new_ones(v.shape[:-1])  # FLA's default passes through the sigmoid too
-    return _run(
-        _prefill_in_fp32,
+    decay = _head_decay(g, use_gate_in_kernel, A_log, dt_bias)
+    if gk is not None:
+        if use_gate_in_kernel:
+            raise ValueError("gk: Dropforge does not support it with use_gate_in_kernel=True")
+        _check_per_key("gk", gk)
+        decay = {"g": gk if g is None else gk + g.float()[..., None]}
+    return run(
         q,
         k,
         v,
-        g,
         beta,
+        **decay,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
         l2_norm=use_qk_l2norm_in_kernel,
-        raw_gate=use_gate_in_kernel,
-        a_log=A_log,
-        dt_bias=dt_bias,
         beta_form=_beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
         v_first=v_first,
         cu_seqlens=cu_seqlens,
+        in_fp32=True,
     )
 
 
-def _run(
-    prefill: Callable[..., Tensor],
+def chunk_kda(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor | None,
-    beta: Tensor | None,
-    *,
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    l2_norm: bool,
-    raw_gate: bool,
-    a_log: Tensor | None,
-    dt_bias: Tensor | None,
-    beta_form: gdn.BetaForm,
-    v_first: bool,
-    cu_seqlens: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    if not raw_gate:
-        a_log = dt_bias = None
-    elif a_log is None:
-        raise ValueError("A_log: expected a tensor with use_gate_in_kernel=True, got None")
-    if torch.is_grad_enabled():
-        _refuse_gradients(
-            q=q, k=k, v=v, g=g, beta=beta, A_log=a_log, dt_bias=dt_bias, initial_state=initial_state
-        )
-    if q.dim() != 4 or v.dim() != 4:
-        raise ValueError(f"q, v: expected [B, T, heads, size], got {[*q.shape]} and {[*v.shape]}")
-    batch, length, _, key_size = q.shape
-    if cu_seqlens is not None and batch != 1:
-        raise ValueError(f"q: expected a batch size of 1 with cu_seqlens, got {batch}")
-    count = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    if initial_state is not None and initial_state.shape[0] != count:
-        raise ValueError(
-            f"initial_state: expected {count} states, one a sequence, got {initial_state.shape[0]}"
-        )
-
-    final_state = None
-    if output_final_state:
-        _, _, heads, value_size = v.shape
-        head = (value_size, key_size) if v_first else (key_size, value_size)
-        final_state = q.new_empty((count, heads, *head), dtype=torch.float32)
-    if cu_seqlens is None and length == 1:
-        run: Callable[..., Tensor] = gdn.decode
-    else:
-        run = partial(prefill, offsets=cu_seqlens)
-    out = run(
-        _rows(q),
-        _rows(k),
-        _rows(v),
-        g=None if g is None else _tokens(g),
-        beta=None if beta is None else _tokens(beta),
-        a_log=a_log,
-        dt_bias=dt_bias,
-        state=initial_state if v_first or initial_state is None else initial_state.mT,
-        final_state=final_state if v_first or final_state is None else final_state.mT,
-        decay_form="raw" if raw_gate else "log",
-        beta_form=beta_form,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    **kwargs: Any,
+) -> Result:
+    """As `chunk_gated_delta_rule`, with `g` [B, T, HV, K]. `safe_gate` only steers FLA."""
+    _refuse(cp_context=cp_context is not None)
+    chunk_size = _chunk_size(kwargs, (32, 64))
+    _check_graph(use_graph, cu_seqlens, max_num_seqs)
+    if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
+        raise ValueError(f"lower_bound: expected one in [-5, 0) with safe_gate, got {lower_bound}")
+    return run(
+        q,
+        k,
+        v,
+        beta,
+        **_key_decay(
+            g, use_gate_in_kernel, kwargs.get("A_log"), kwargs.get("dt_bias"), lower_bound
+        ),
         scale=scale,
-        l2_norm=l2_norm,
-        update_state=False,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        l2_norm=use_qk_l2norm_in_kernel,
+        beta_form=_beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first=_v_first(state_v_first, kwargs),
+        cu_seqlens=cu_seqlens,
+        states_every=chunk_size if return_intermediate_states else None,
+        use_graph=use_graph,
     )
-    return out, final_state
 
 
-def _tokens(x: Tensor) -> Tensor:
-    """`x`, or a copy if one stride cannot walk its first two axes."""
-    if x.is_contiguous() or 1 in x.shape[:2] or x.stride(0) == x.shape[1] * x.stride(1):
-        return x
-    return x.contiguous()
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,  # noqa: N803
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """As `chunk_kda`, with fp32 arithmetic throughout."""
+    return run(
+        q,
+        k,
+        v,
+        beta,
+        **_key_decay(g, use_gate_in_kernel, A_log, dt_bias, lower_bound),
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        l2_norm=use_qk_l2norm_in_kernel,
+        beta_form=_beta_form(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first=_v_first(state_v_first, kwargs),
+        cu_seqlens=cu_seqlens,
+        in_fp32=True,
+    )
 
 
-def _rows(x: Tensor) -> Tensor:
-    return _tokens(x) if x.stride(-1) == 1 else x.contiguous()
+def _head_decay(
+    g: Tensor | None, raw: bool, a_log: Tensor | None, dt_bias: Tensor | None
+) -> dict[str, Any]:
+    if g is not None and g.dim() != 3:
+        raise ValueError(f"g: expected [B, T, HV], got {[*g.shape]}")
+    if not raw:
+        return {"g": g}
+    if a_log is None:
+        raise ValueError("A_log: expected a tensor with use_gate_in_kernel=True, got None")
+    return {"g": g, "a_log": a_log, "dt_bias": dt_bias, "decay_form": "raw"}
+
+
+def _key_decay(
+    g: Tensor, raw: bool, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+) -> dict[str, Any]:
+    _check_per_key("g", g)
+    if not raw:
+        return {"g": g}
+    heads, key_size = g.shape[2:]
+    if dt_bias is not None:
+        if dt_bias.numel() != heads * key_size:
+            raise ValueError(f"dt_bias: expected [{heads * key_size}], got {[*dt_bias.shape]}")
+        dt_bias = dt_bias.reshape(heads, key_size).contiguous()
+    # Kimi Linear keeps A_log as [1, 1, HV, 1], and FLA reads it flat.
+    decay = {
+        "g": g,
+        "a_log": g.new_zeros(heads) if a_log is None else a_log.flatten(),
+        "dt_bias": dt_bias,
+    }
+    if lower_bound is None:
+        return decay | {"decay_form": "raw"}
+    return decay | {"decay_form": "bounded", "lower_bound": lower_bound}
+
+
+def _check_per_key(name: str, g: Tensor) -> None:
+    if g.dim() != 4:
+        raise ValueError(f"{name}: expected [B, T, HV, K], got {[*g.shape]}")
+
+
+def _chunk_size(kwargs: dict[str, Any], allowed: tuple[int, ...]) -> int:
+    size: int = kwargs.get("chunk_size", 64)
+    if size not in allowed:
+        raise ValueError(f"chunk_size: expected one of {allowed}, got {size}")
+    return size
+
+
+def _check_graph(use_graph: bool, cu_seqlens: Tensor | None, max_num_seqs: int | None) -> None:
+    if use_graph and cu_seqlens is not None and max_num_seqs not in (None, len(cu_seqlens) - 1):
+        raise ValueError(
+            f"cu_seqlens: expected max_num_seqs={max_num_seqs} sequences, got {len(cu_seqlens) - 1}"
+        )
 
 
 def _beta_form(sigmoid: bool, allow_neg_eigval: bool) -> gdn.BetaForm:
@@ -248,12 +310,3 @@ def _refuse(**used: bool) -> None:
     for name, is_used in used.items():
         if is_used:
             raise ValueError(f"{name}: Dropforge does not support this option")
-
-
-def _refuse_gradients(**tensors: Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is not None and x.requires_grad:
-            raise ValueError(
-                f"{name}: Dropforge computes no gradients, and this tensor requires them; "
-                "call it under torch.no_grad() or torch.inference_mode()"
-            )
