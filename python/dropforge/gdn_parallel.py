@@ -104,7 +104,7 @@ def prefill(
     _, heads, value_size = v.shape
     key_size = k.shape[-1]
     summary = v.new_zeros((1, heads, key_size + value_size, key_size), dtype=torch.float32)
-    a, e = summary.split([key_size, value_size], dim=2)
+    a, e = summary[:, :, :key_size], summary[:, :, key_size:]
     if leaves and last >= first:  # It starts here, from a known state, so its map is a constant.
         run(offsets[last], stop, state=state, final_state=e, **_rows(sequences, last, last + 1))
     elif leaves:
