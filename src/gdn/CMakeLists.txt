@@ -10,6 +10,7 @@ dropforge_shaders(webgpu/kernels.cpp ${shaders})
 
 if(DROPFORGE_CUDA)
   target_sources(dropforge PRIVATE cuda/launch.cpp ../sm90/tensor_map.cpp)
-  dropforge_general_kernels(cuda/decode.cu cuda/recurrent.cu cuda/replay.cu)
+  dropforge_general_kernels(cuda/commit.cu cuda/decode.cu cuda/recurrent.cu cuda/replay.cu
+                            cuda/verify.cu)
   dropforge_hopper_kernels(cuda/chunked/chain.cu cuda/chunked/solve.cu)
 endif()

@@ -39,7 +39,7 @@ bool tuned_shape(const Params& p) {
   // Kernels count records, and up to a few parts of each head of each span, in an int.
   const std::int64_t places = std::int64_t{p.tokens} / kChunk + p.sequences + kGaps;
   const bool countable = places * p.value_heads < INT_MAX / 8;
-  return p.backend == Backend::kAuto && p.dtype != DType::kFloat32 && countable && is_plain(p) &&
+  return p.backend == Backend::kAuto && p.dtype != DType::kFloat32 && countable &&
          p.key_size == kTunedHeadSize && p.value_size == kTunedHeadSize;
 }
 
@@ -132,19 +132,25 @@ void plan_solve(const Params& p, int sms, ChunkedPlan& plan) {
 bool fits_chunked(const Params& p, const DeviceFacts& device) {
   constexpr int kCopyBytes = 16;
   return device.compute_capability == 90 && p.tokens > 0 && p.sequences > 0 && tuned_shape(p) &&
-         movable_rows(p, kCopyBytes) && movable(p.source, kCopyBytes) &&
+         is_plain(p) && movable_rows(p, kCopyBytes) && movable(p.source, kCopyBytes) &&
          movable(p.target, kCopyBytes);
+}
+
+bool fits_tiles(const Params& p) {
+  const Pool& source = p.source;
+  const auto fits = [&](const Pool& pool) {
+    const bool alike =
+        pool.dtype == source.dtype && (pool.key_stride == 1) == (source.key_stride == 1);
+    return pool.data == nullptr || (alike && movable(pool, 4 * dtype_size(pool.dtype)));
+  };
+  return tuned_shape(p) && p.update_rule == UpdateRule::kDelta && source.data != nullptr &&
+         movable_rows(p, 4 * dtype_size(p.dtype)) && fits(source) && fits(p.target) &&
+         fits(p.drafts.pool);
 }
 
 bool fits_decode(const Params& p) {
   constexpr int kMaxGridRows = 65535;
-  const int quad_bytes = 4 * dtype_size(p.source.dtype);
-  const bool alike =
-      p.target.data == nullptr || (p.target.dtype == p.source.dtype &&
-                                   (p.target.key_stride == 1) == (p.source.key_stride == 1));
-  return tuned_shape(p) && p.sequences <= kMaxGridRows && p.source.data != nullptr && alike &&
-         movable_rows(p, 4 * dtype_size(p.dtype)) && movable(p.source, quad_bytes) &&
-         movable(p.target, quad_bytes);
+  return fits_tiles(p) && p.journal.capacity == 0 && p.sequences <= kMaxGridRows;
 }
 
 ChunkedPlan plan_chunked(const Params& p, const DeviceFacts& device) {

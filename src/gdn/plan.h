@@ -11,6 +11,9 @@ namespace dropforge::gdn {
 
 /// Calls that these refuse run on the recurrent kernel.
 bool fits_chunked(const Params& p, const DeviceFacts& device);
+/// Verify and commit, which hold tiles of the state in registers.
+bool fits_tiles(const Params& p);
+/// A decode that fits only the tiles runs on verify's kernel, and gets the same bits.
 bool fits_decode(const Params& p);
 
 constexpr int kSolvesPerSm = 4;

@@ -25,6 +25,9 @@ __device__ __forceinline__ void hint_sequences(const Params& p, int n) {
   hint(p.offsets), hint(p.source.indices), hint(p.target.indices), hint(p.has_initial_state);
 }
 
+/// Every block reads all the offsets before its last span, so a grid's rows are capped.
+constexpr int kMaxSpansAtOnce = 1024;
+
 /// Lets a whole warp look up spans by rising number, reading each offset once.
 class SpanCursor {
  public:

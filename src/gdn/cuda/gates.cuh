@@ -34,10 +34,10 @@ __device__ __forceinline__ GateBits load_key_gates(const Params& p, int token, i
   return {.g = load(p.g), .a_log = load(p.a_log), .dt_bias = load(p.dt_bias)};
 }
 
-__device__ __forceinline__ void hint_gates(const Params& p, int token, int head) {
+__device__ __forceinline__ void hint_gates(const Params& p, int token, int head, int key = 0) {
   const auto hint = [&](const Gate& gate) {
     if (gate.data == nullptr) return;
-    const int64_t index = token * gate.token_stride + head * gate.head_stride;
+    const int64_t index = gate_index(gate, token, head, key);
     hint_l2(static_cast<const char*>(gate.data) + index * (gate.dtype == DType::kFloat32 ? 4 : 2));
   };
   hint(p.g), hint(p.beta), hint(p.a_log), hint(p.dt_bias);

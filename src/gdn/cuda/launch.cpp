@@ -18,16 +18,18 @@ void prefill(const Params& p, const DeviceFacts& device, void* workspace, Stream
 }
 
 void decode(const Params& p, const DeviceFacts& device, Stream stream) {
-  if (!fits_decode(p)) return launch_recurrent(p, device, stream);
+  if (!fits_decode(p)) return verify(p, device, stream);
   launch_decode(p, device, stream);
 }
 
 void verify(const Params& p, const DeviceFacts& device, Stream stream) {
-  launch_recurrent(p, device, stream);
+  if (!fits_tiles(p)) return launch_recurrent(p, device, stream);
+  launch_verify(p, device, stream);
 }
 
 void commit(const Params& p, const DeviceFacts& device, Stream stream) {
-  launch_replay(p, device, stream);
+  if (!fits_tiles(p)) return launch_replay(p, device, stream);
+  launch_commit(p, device, stream);
 }
 
 }  // namespace dropforge::gdn::cuda

@@ -276,8 +276,6 @@ auto instance_for(int key_size) {
 }  // namespace
 
 void launch_recurrent(const Params& p, const DeviceFacts& device, Stream stream) {
-  // Every block reads all the offsets before its last span, so their number is capped.
-  constexpr int kMaxSpansAtOnce = 1024;
   const int spans = span_count(p);
   const dim3 grid(p.value_heads * ceil_div(p.value_size, kRows), std::min(spans, kMaxSpansAtOnce));
   const auto kernel =

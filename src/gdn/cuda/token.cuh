@@ -1,0 +1,121 @@
+// A token at head size 128, made ready in shared memory by one warp whose lanes take four keys
+// each.
+#pragma once
+
+#include "core/elements.cuh"
+#include "gdn/cuda/addressing.cuh"
+#include "gdn/cuda/gates.cuh"
+#include "gdn/schedule.h"
+
+namespace dropforge::gdn::cuda {
+
+template <class Element>
+using Quad = Vector<Element, 4>;
+
+template <class To, class From>
+__device__ __forceinline__ Quad<To> convert(const Quad<From>& x) {
+  return {{To(float(x.at[0])), To(float(x.at[1])), To(float(x.at[2])), To(float(x.at[3]))}};
+}
+
+/// Multiply-adds are spelled out here and in the tiles, so that every kernel rounds alike.
+__device__ __forceinline__ float dot(const Quad<float>& x, const Quad<float>& y, float sum = 0.0F) {
+#pragma unroll
+  for (int j = 0; j < 4; ++j) sum = fmaf(x.at[j], y.at[j], sum);
+  return sum;
+}
+
+struct Token {
+  Quad<float> q[kWarpSize];      ///< normalised and scaled
+  Quad<float> k[kWarpSize];      ///< normalised
+  Quad<float> decay[kWarpSize];  ///< of each key, even if they are all the same
+  float v[kTunedHeadSize];       ///< only the rows of the tiles that use it need be set
+  float k_dot_q;
+  float beta;
+};
+static_assert(4 * kWarpSize == kTunedHeadSize);
+
+/// The gates of a lane's keys, as loaded.
+struct LaneGates {
+  GateBits head;
+  GateBits keys[4];  ///< if g is per key
+};
+
+__device__ __forceinline__ LaneGates load_lane_gates(const Params& p, int t, int head, int lane) {
+  LaneGates gates{load_gates(p, t, head)};
+  if (p.g.per_key) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) gates.keys[j] = load_key_gates(p, t, head, 4 * lane + j);
+  }
+  return gates;
+}
+
+/// Sets all but v.
+__device__ __forceinline__ void fill_token(const Params& p, Quad<float> q, Quad<float> k,
+                                           const LaneGates& gates, int lane, Token& token) {
+  const float q_squares = lane_sum(dot(q, q)), k_squares = lane_sum(dot(k, k));
+  const float k_dot_q = lane_sum(dot(k, q));
+  const float q_factor = p.scale * norm_factor(p, q_squares);
+  const float k_factor = norm_factor(p, k_squares);
+  for (float& x : q.at) x *= q_factor;
+  for (float& x : k.at) x *= k_factor;
+  token.q[lane] = q;
+  token.k[lane] = k;
+
+  Quad<float> decay;
+  if (p.g.per_key) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) decay.at[j] = decay_of(p, gates.keys[j]);
+  } else {
+    const float common = decay_of(p, gates.head);
+    decay = {{common, common, common, common}};
+  }
+  token.decay[lane] = decay;
+  const float beta = beta_of(p, gates.head);
+  if (lane == 0) {
+    token.k_dot_q = k_dot_q * k_factor * q_factor;
+    token.beta = beta;
+  }
+}
+
+/// Rounds to bf16 or fp16.
+__device__ __forceinline__ uint16_t narrow(float x, DType dtype) {
+  return dtype == DType::kBFloat16 ? pack<bf16>(x, 0.0F) : pack<fp16>(x, 0.0F);
+}
+
+/// A lane's share of token `t` of the batch, for the 32 value rows from `first_row`.
+class TokenReader {
+ public:
+  __device__ TokenReader(const Params& p, int t, int head, int first_row, int lane)
+      : t_(t), head_(head), row_(first_row + lane), lane_(lane) {
+    const int key_head = head / (p.value_heads / p.key_heads);
+    q_ = reinterpret_cast<const Quad<uint16_t>*>(row_of<uint16_t>(p.q, t, key_head)) + lane;
+    k_ = reinterpret_cast<const Quad<uint16_t>*>(row_of<uint16_t>(p.k, t, key_head)) + lane;
+    v_ = row_of<uint16_t>(p.v, t, head) + row_;
+  }
+
+  __device__ void hint(const Params& p) const {
+    hint_l2(q_), hint_l2(k_), hint_l2(v_);
+    hint_gates(p, t_, head_, 4 * lane_);
+  }
+
+  __device__ void read(const Params& p, Token& token) const {
+    const Quad<uint16_t> q = *q_, k = *k_;
+    const uint16_t v = *v_;
+    const LaneGates gates = load_lane_gates(p, t_, head_, lane_);
+    token.v[row_] = widen(v, p.dtype);
+    fill_token(p, widen_quad(q, p.dtype), widen_quad(k, p.dtype), gates, lane_, token);
+  }
+
+ private:
+  __device__ static Quad<float> widen_quad(const Quad<uint16_t>& bits, DType dtype) {
+    if (dtype == DType::kBFloat16) return convert<float>(reinterpret_cast<const Quad<bf16>&>(bits));
+    return convert<float>(reinterpret_cast<const Quad<fp16>&>(bits));
+  }
+
+  int t_, head_, row_, lane_;
+  const Quad<uint16_t>* q_;
+  const Quad<uint16_t>* k_;
+  const uint16_t* v_;
+};
+
+}  // namespace dropforge::gdn::cuda
