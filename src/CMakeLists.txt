@@ -20,3 +20,4 @@ endif()
 
 add_subdirectory(webgpu)
 add_subdirectory(gdn)
+add_subdirectory(gdn/layer)

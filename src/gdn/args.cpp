@@ -484,18 +484,7 @@ class Validator {
   }
 
   [[nodiscard]] Table table(const char* name, const Tensor& t) const {
-    if (t.rank != 2) check_.fail(name, "shape [N, C]", std::to_string(t.rank) + " axes");
-    if (t.shape[1] < 0 || t.shape[1] > kMaxCount) {
-      check_.fail(name, "0 to 2^31 - 1 columns", std::to_string(t.shape[1]));
-    }
-    check_.shape(name, t, {}, {p_.sequences, t.shape[1]});
-    const auto stride_along = [&](int axis) {
-      Tensor line{.data = t.data, .dtype = t.dtype, .device = t.device, .rank = 1};
-      line.shape[0] = is_empty(t) ? 0 : t.shape[axis];
-      line.strides[0] = t.strides[axis];
-      return check_.indices(name, line, line.shape[0]).stride;
-    };
-    return {{t.data, 1, t.dtype}, stride_along(0), stride_along(1), static_cast<int>(t.shape[1])};
+    return read_table(check_, name, t, p_.sequences);
   }
 
   [[nodiscard]] Pool pool(const char* name, const Tensor& t) const {
@@ -534,6 +523,21 @@ class Validator {
 };
 
 }  // namespace
+
+Table read_table(const Checker& check, const char* name, const Tensor& t, int sequences) {
+  if (t.rank != 2) check.fail(name, "shape [N, C]", std::to_string(t.rank) + " axes");
+  if (t.shape[1] < 0 || t.shape[1] > kMaxCount) {
+    check.fail(name, "0 to 2^31 - 1 columns", std::to_string(t.shape[1]));
+  }
+  check.shape(name, t, {}, {sequences, t.shape[1]});
+  const auto stride_along = [&](int axis) {
+    Tensor line{.data = t.data, .dtype = t.dtype, .device = t.device, .rank = 1};
+    line.shape[0] = is_empty(t) ? 0 : t.shape[axis];
+    line.strides[0] = t.strides[axis];
+    return check.indices(name, line, line.shape[0]).stride;
+  };
+  return {{t.data, 1, t.dtype}, stride_along(0), stride_along(1), static_cast<int>(t.shape[1])};
+}
 
 Params validate_prefill(const Args& args, const char* op) { return Validator(op, args).prefill(); }
 Params validate_decode(const Args& args, const char* op) { return Validator(op, args).decode(); }

@@ -1,0 +1,5 @@
+target_sources(dropforge PRIVATE args.cpp layer.cpp plan.cpp reference.cpp cpu/kernels.cpp)
+
+if(DROPFORGE_CUDA)
+  dropforge_general_kernels(cuda/conv_body.cu cuda/conv_edges.cu cuda/norm.cu)
+endif()

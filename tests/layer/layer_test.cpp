@@ -1,0 +1,98 @@
+#include <cstring>
+
+#include "layer/judge.h"
+
+namespace dropforge::test::layer {
+namespace {
+
+class Layer : public TargetTest {};
+INSTANTIATE_TEST_SUITE_P(, Layer,
+                         testing::Values(Target::kCpu, Target::kCudaGeneral, Target::kCudaAuto),
+                         testing::PrintToStringParamName());
+
+TEST_P(Layer, RandomCalls) {
+  for (int seed = 1; seed <= 100 && !HasFailure(); ++seed)
+    check_layer(random_spec(seed, false), GetParam());
+}
+
+TEST_P(Layer, RandomCallsOfTheTunedShape) {
+  for (int seed = 1; seed <= 40 && !HasFailure(); ++seed)
+    check_layer(random_spec(seed, true), GetParam());
+}
+
+TEST_P(Layer, RandomDecodes) {
+  for (int seed = 1; seed <= 40 && !HasFailure(); ++seed) {
+    Spec spec = random_spec(seed, true);
+    spec.lengths.assign(3, 1);
+    spec.mode = Mode::kPlain;
+    spec.packed = false;
+    spec.spare_rows = spec.decodes = 0;
+    check_layer(spec, GetParam());
+  }
+}
+
+TEST_P(Layer, DecodeAtEveryRatioOfHeads) {
+  for (int ratio = 1; ratio <= 9; ++ratio) {
+    check_layer({.lengths = {1, 1}, .packed = false, .key_heads = 1, .value_heads = ratio},
+                GetParam());
+  }
+}
+
+TEST_P(Layer, DecodeOfMoreBlocksThanTheCardHolds) {
+  check_layer({.lengths = std::vector(40, 1),
+               .packed = false,
+               .key_heads = 4,
+               .value_heads = 12,
+               .state_dtype = DType::kBFloat16,
+               .nonsense = true},
+              GetParam());
+}
+
+TEST_P(Layer, DecodesBeforeAPrefillThatNeedsScratch) {
+  check_layer({.lengths = {1, 1, 700, 3}, .spare_rows = 2, .decodes = 2, .flags = true},
+              GetParam());
+}
+
+Tensor rows_of(Tensor t, int first, int count) {
+  t.data = static_cast<std::byte*>(t.data) + first * t.strides[0] * dtype_size(t.dtype);
+  t.shape[0] = count;
+  return t;
+}
+
+// hyprstream/hyprstream#1557: a prompt shorter than the history must leave zeros on its left, not
+// what the slot's last owner did.
+TEST_P(Layer, AShortPromptAndThenDecodesEqualOnePass) {
+  constexpr int kTokens = 6;
+  const auto run = [&](int prompt) {
+    Scene s({.lengths = {kTokens}, .flags = true}, GetParam());
+    s.flags.array.set_integers({0});
+    s.upload();
+    for (int first = 0, count = prompt; first < kTokens; first += count, count = 1) {
+      gdn::LayerArgs args = s.layer_args();
+      gdn::Args& r = args.recurrence;
+      for (Tensor* t : {&*r.qkv, &r.out, &*r.g, &*r.beta, &args.norm->z})
+        *t = rows_of(*t, first, count);
+      r.offsets.reset();
+      if (first > 0) {
+        r.has_initial_state.reset();
+        args.decodes = 1;
+      }
+      run_layer(args);
+    }
+    s.download();
+    return s;
+  };
+  const Scene once = run(kTokens);
+  const double bound = runs_hopper_kernels(GetParam()) ? 8e-3 : 3e-3;
+  for (const int prompt : {1, 2}) {
+    const Scene steps = run(prompt);
+    const Memory& histories = *once.histories.memory;
+    EXPECT_EQ(std::memcmp(histories.result(), steps.histories.memory->result(), histories.bytes()),
+              0);
+    expect_heads_near("output", steps.out, once.out, bound);
+    expect_heads_near("state", steps.states, once.states, bound);
+  }
+}
+
+}  // namespace
+}  // namespace dropforge::test::layer
