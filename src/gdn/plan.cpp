@@ -4,6 +4,7 @@
 #include <climits>
 #include <cstdint>
 
+#include "core/carver.h"
 #include "core/dtype.h"
 
 namespace dropforge::gdn {
@@ -42,26 +43,6 @@ bool tuned_shape(const Params& p) {
   return p.backend == Backend::kAuto && p.dtype != DType::kFloat32 && countable &&
          p.key_size == kTunedHeadSize && p.value_size == kTunedHeadSize;
 }
-
-/// Hands out aligned parts of a workspace. From address 0, it measures them.
-class Carver {
- public:
-  static constexpr std::size_t kAlignment = alignof(Record);
-
-  explicit Carver(void* start) : next_(reinterpret_cast<std::uintptr_t>(start)) {}
-
-  template <class T>
-  T* take(std::int64_t count) {
-    const std::uintptr_t address = ceil_div(next_, kAlignment) * kAlignment;
-    next_ = address + count * sizeof(T);
-    return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-  }
-
-  [[nodiscard]] std::uintptr_t end() const { return next_; }
-
- private:
-  std::uintptr_t next_;
-};
 
 Board carve(const Params& p, const ChunkedPlan& plan, Carver& carver) {
   Board board;
@@ -166,7 +147,7 @@ ChunkedPlan plan_chunked(const Params& p, const DeviceFacts& device) {
 std::size_t workspace_bytes(const Params& p, const ChunkedPlan& plan) {
   Carver carver(nullptr);
   carve(p, plan, carver);
-  return carver.end() == 0 ? 0 : carver.end() + Carver::kAlignment;
+  return carver.measured_bytes();
 }
 
 Board place_board(const Params& p, const ChunkedPlan& plan, void* workspace) {

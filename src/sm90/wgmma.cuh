@@ -19,7 +19,9 @@ constexpr int kWarpgroupSize = 128;
 struct Operand {
   uint32_t address;  ///< in units of 16 bytes
 
-  __device__ explicit Operand(const Tile* tile) : address(shared_address(tile) / 16) {}
+  /// `first_row` is a multiple of 8.
+  __device__ explicit Operand(const Tile* tile, int first_row = 0)
+      : address(shared_address(tile) / 16 + first_row * (Tile::kRowBytes / 16)) {}
 
   /// Slice `i` along a contiguous inner dimension, which continues in the next tile.
   __device__ uint64_t columns(int i) const { return describe(i / 4 * sizeof(Tile) + i % 4 * 32); }
@@ -116,7 +118,19 @@ __device__ __forceinline__ void wgmma_nt(float (&d)[32], Operand a, Operand b) {
   }
 }
 
-/// Columns 32 kHalf to 32 kHalf + 31 of D += A B^T, with A in registers and B = describe_matrices.
+/// D[64, 32] = A B^T in the same way.
+template <class Element, int kSteps>
+__device__ __forceinline__ void wgmma_nt(float (&d)[16], Operand a, Operand b) {
+  DROPFORGE_WGMMA("m64n32k16", "{" DROPFORGE_D16 "}, %16, %17, 0, 1, 1, 0, 0;"
+                  : DROPFORGE_16("=f", d, 0) : "l"(a.columns(0)), "l"(b.columns(0)))
+#pragma unroll
+  for (int i = 1; i < kSteps; ++i) {
+    DROPFORGE_WGMMA("m64n32k16", "{" DROPFORGE_D16 "}, %16, %17, 1, 1, 1, 0, 0;"
+                    : DROPFORGE_16("+f", d, 0) : "l"(a.columns(i)), "l"(b.columns(i)))
+  }
+}
+
+/// Columns 32 kHalf to 32 kHalf + 31 of D += A B^T, with A in registers and B a descriptor.
 template <class Element, int kHalf>
 __device__ __forceinline__ void wgmma_nt_half(float (&d)[32], const uint32_t* a, uint64_t b) {
   DROPFORGE_WGMMA("m64n32k16", "{" DROPFORGE_D16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"

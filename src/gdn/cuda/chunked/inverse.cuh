@@ -37,11 +37,28 @@ class Inverter {
   __device__ void run(const float (&kk)[32], const float (&qk)[32], const Weights& weights,
                       Record& record) const {
     weigh(kk, qk, weights, record.scores);
+    uint32_t y[4 * kBlocks];
+    invert(y);
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      if (b > (warp_ | 1)) break;
+      uint32_t block[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = unpack<fp16>(y[4 * b + i]);
+        block[i] = std::is_same_v<Element, fp16> ? y[4 * b + i] : pack<Element>(pair.x, pair.y);
+      }
+      store(record.inverse, b, block);
+    }
+  }
+
+  /// Steps 2 and 3, once the scratch has this warp's rows of -M. `y` gets them as an A operand.
+  __device__ void invert(uint32_t (&y)[4 * kBlocks]) const {
     __syncwarp();
     substitute();
     sm90::publish_tiles();
     sync_threads<sm90::kWarpgroupSize>(barrier_);
-    eliminate(record.inverse);
+    eliminate(y);
   }
 
  private:
@@ -125,8 +142,7 @@ class Inverter {
     }
   }
 
-  __device__ void eliminate(Triangle& inverse) const {
-    uint32_t y[4 * kBlocks];
+  __device__ void eliminate(uint32_t (&y)[4 * kBlocks]) const {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b)
       sm90::load_block(y + 4 * b, scratch_.z.block(16 * warp_, 16 * b, lane_));
@@ -139,17 +155,6 @@ class Inverter {
       sm90::wgmma_nn(y, column, sm90::Operand(&scratch_.z).rows(j));
       sm90::wgmma_commit();
       sm90::wgmma_wait<0>(y);
-    }
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      if (b > (warp_ | 1)) break;
-      uint32_t block[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 pair = unpack<fp16>(y[4 * b + i]);
-        block[i] = std::is_same_v<Element, fp16> ? y[4 * b + i] : pack<Element>(pair.x, pair.y);
-      }
-      store(inverse, b, block);
     }
   }
 

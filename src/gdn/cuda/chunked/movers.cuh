@@ -4,27 +4,9 @@
 
 #include "gdn/cuda/addressing.cuh"
 #include "gdn/cuda/chunked/pipeline.cuh"
+#include "gdn/cuda/chunked/state_tiles.cuh"
 
 namespace dropforge::gdn::cuda::chain {
-
-/// Calls visit(tile in the stage, tile in the pool) for the tiles of a state that a task covers.
-/// The stage holds the pool's 128 lines as strips of 128 bytes, each two tiles high.
-template <class Visit>
-__device__ __forceinline__ void for_each_state_tile(const Pool& pool, const sm90::TileMap& map,
-                                                    int64_t slot, const Task& task, Stage& stage,
-                                                    Visit visit) {
-  const int width = pool.dtype == DType::kFloat32 ? Tile::kSide / 2 : Tile::kSide;
-  const int skipped = task.is_half() ? 1 - task.first_tile() : -1;
-  const int head = task.head;
-#pragma unroll 1
-  for (int column = 0, i = 0; column < kTunedHeadSize; column += width) {
-    for (int line = 0; line < kTunedHeadSize; line += Tile::kSide, ++i) {
-      const int value_tile = (pool.key_stride == 1 ? line : column) / Tile::kSide;
-      if (value_tile != skipped)
-        visit(stage.tiles()[i], sm90::TileAt(map, column, line, head, int(slot)));
-    }
-  }
-}
 
 class Loader {
  public:
@@ -128,8 +110,8 @@ class Loader {
   }
 
   __device__ uint32_t load_state(const Task& task) const {
-    for_each_state_tile(args_.p.source, args_.source, task.source, task, shared_.stage(step_),
-                        [&](Tile& tile, sm90::TileAt at) {
+    for_each_state_tile(args_.p.source, args_.source, task.source, task.head, task.skipped_tile(),
+                        shared_.stage(step_).tiles(), [&](Tile& tile, sm90::TileAt at) {
                           sm90::load_tile(tile, at, shared_.loaded.barrier(step_), Reuse::kNever);
                         });
     return task.tiles() * Summary::kElements / 2 *
@@ -218,9 +200,10 @@ __device__ __forceinline__ void run_storer(const Arguments& args, Shared& shared
       sm90::publish_tiles();  // On behalf of the writers, who have no time for it.
       if ((output || state) && sm90::elect_one()) {
         if (state) {
-          for_each_state_tile(
-              args.p.target, args.target, task.target, task, stage,
-              [](Tile& tile, sm90::TileAt at) { sm90::store_tile(at, tile, Reuse::kNever); });
+          for_each_state_tile(args.p.target, args.target, task.target, task.head,
+                              task.skipped_tile(), stage.tiles(), [](Tile& tile, sm90::TileAt at) {
+                                sm90::store_tile(at, tile, Reuse::kNever);
+                              });
         } else {
           for (int j = 0; j < 2; ++j) {
             if (j < tiles)

@@ -57,6 +57,7 @@ struct Task : Job {
   /// Tiles of 64 value rows: how many, and the first.
   __device__ int tiles() const { return is_half() ? 1 : 2; }
   __device__ int first_tile() const { return kind == JobKind::kHighHalf ? 1 : 0; }
+  __device__ int skipped_tile() const { return is_half() ? 1 - first_tile() : -1; }
 
   __device__ sm90::TokenRun run(int chunk) const {
     const int first = begin + chunk * kChunk;

@@ -47,7 +47,7 @@ class Recurrence {
 
     if (task.target != kNoSlot) {
       take(step, [&](Stage& stage) {
-        if (!idle) write_state(args_.p.target, stage, place(task), state);
+        if (!idle) write_state(args_.p.target, stage.tiles(), place(task), state);
       });
     } else if (task.lane != kNoLane && !idle) {
       write_summary<Element>(task, summary_of(args_, task.lane, task.head), place(task), state);
@@ -59,7 +59,8 @@ class Recurrence {
     if (idle) {
       for (int i = 0; i < task.start_steps(); ++i) skip(step + i);
     } else if (task.source != kNoSlot) {
-      take(step, [&](Stage& stage) { read_state(args_.p.source, stage, place(task), state); });
+      take(step,
+           [&](Stage& stage) { read_state(args_.p.source, stage.tiles(), place(task), state); });
     } else if (task.first_lane != kNoLane) {
       read_carry(summary_of(args_, task.first_lane, task.head), place(task), state);
       if (task.folds > 0) fold(task, step, state);

@@ -1,74 +1,16 @@
-// 64 value rows of a state in a warpgroup's accumulators, and their ways in and out.
+// A state's ways into and out of the summaries of lanes.
 #pragma once
 
 #include <cuda/atomic>
 
 #include "gdn/cuda/chunked/pipeline.cuh"
+#include "gdn/cuda/chunked/state_tiles.cuh"
 
 namespace dropforge::gdn::cuda::chain {
 
-using State = float[64];
-
-/// Where a thread's registers lie in the [V, K] state.
-struct StatePlace {
-  uint32_t tile;    ///< which 64 rows
-  uint32_t thread;  ///< within the warpgroup
-
-  __device__ uint32_t row(int i) const {
-    return tile * Tile::kSide + thread / kWarpSize * 16 + thread % kWarpSize / 4 + i / 2 % 2 * 8;
-  }
-  __device__ uint32_t key(int i) const { return i / 4 * 8 + thread % 4 * 2 + i % 2; }
-
-  __device__ float4* carry(Summary& summary, int quad) const {
-    return reinterpret_cast<float4*>(summary.carry) + (16 * tile + quad) * sm90::kWarpgroupSize +
-           thread;
-  }
-};
-
-/// Calls move(stored elements, their registers) over a thread's part of a state that lies in a
-/// stage as for_each_state_tile puts it.
-template <class Move>
-__device__ __forceinline__ void move_state(const Pool& pool, Stage& stage, StatePlace place,
-                                           State& state, Move move) {
-  with_elements(&stage, pool.dtype, [&]<class Stored>(Stored*) {
-    constexpr uint32_t kPerRow = Tile::kRowBytes / sizeof(Stored);
-    const auto element = [&](uint32_t line, uint32_t column) {
-      // A tile's two halves of 64 lines lie end to end, and Tile counts columns in 16 bits.
-      return stage.tiles()[column / kPerRow * 2].bytes +
-             Tile::offset(line, column % kPerRow * (sizeof(Stored) / 2));
-    };
-    if (pool.key_stride == 1) {
-#pragma unroll
-      for (int i = 0; i < 64; i += 2) {
-        move(*reinterpret_cast<Vector<Stored, 2>*>(element(place.row(i % 4), place.key(i))),
-             state + i);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        char* stored = element(place.key(i % 4), place.row(i % 4)) + i / 4 * 8 * Tile::kRowBytes;
-        move(*reinterpret_cast<Vector<Stored, 1>*>(stored), state + i);
-      }
-    }
-  });
-}
-
-__device__ __forceinline__ void read_state(const Pool& pool, Stage& stage, StatePlace place,
-                                           State& state) {
-  move_state(pool, stage, place, state,
-             []<class Stored, int N>(const Vector<Stored, N> stored, float* held) {
-               for (int i = 0; i < N; ++i) held[i] = stored.at[i];
-             });
-}
-
-__device__ __forceinline__ void write_state(const Pool& pool, Stage& stage, StatePlace place,
-                                            State& state) {
-  move_state(pool, stage, place, state,
-             []<class Stored, int N>(Vector<Stored, N>& stored, const float* held) {
-               Vector<Stored, N> rounded;
-               for (int i = 0; i < N; ++i) rounded.at[i] = held[i];
-               stored = rounded;
-             });
+__device__ __forceinline__ float4* carry_of(Summary& summary, StatePlace place, int quad) {
+  return reinterpret_cast<float4*>(summary.carry) +
+         (16 * place.tile + quad) * sm90::kWarpgroupSize + place.thread;
 }
 
 /// state = diagonal * I
@@ -81,7 +23,7 @@ __device__ __forceinline__ void set_state(float diagonal, StatePlace place, Stat
 __device__ __forceinline__ void read_carry(Summary& summary, StatePlace place, State& state) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    const float4 quad = __ldcg(place.carry(summary, i));
+    const float4 quad = __ldcg(carry_of(summary, place, i));
     state[4 * i] = quad.x, state[4 * i + 1] = quad.y, state[4 * i + 2] = quad.z,
               state[4 * i + 3] = quad.w;
   }
@@ -106,8 +48,8 @@ __device__ __forceinline__ void write_summary(const Task& task, Summary& summary
   } else {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      *place.carry(summary, i) = {state[4 * i], state[4 * i + 1], state[4 * i + 2],
-                                  state[4 * i + 3]};
+      *carry_of(summary, place, i) = {state[4 * i], state[4 * i + 1], state[4 * i + 2],
+                                      state[4 * i + 3]};
     }
   }
   __syncwarp();
