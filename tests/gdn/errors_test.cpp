@@ -49,11 +49,11 @@ class Refusals : public GdnTest {
   static void expect_refused(const Spec& spec, const std::vector<Mistake>& mistakes) {
     Problem problem(GetParam(), spec);
     problem.upload();
-    const std::string op = spec.decodes() ? "gdn.decode: " : "gdn.prefill: ";
+    const std::string op = std::string("gdn.") + spec.op() + ": ";
     for (const Mistake& mistake : mistakes) {
       Args args = problem.args();
       mistake.make(args);
-      const auto call = [&] { spec.decodes() ? gdn::decode(args) : gdn::prefill(args); };
+      const auto call = [&] { problem.launch(args); };
       EXPECT_TRUE(refused(call, op + mistake.argument, mistake.words));
     }
     EXPECT_TRUE(problem.unchanged());
@@ -111,6 +111,98 @@ TEST_P(Refusals, Journals) {
        {"journal.u", "float32", [](Args& a) { a.journal->u.dtype = kBF16; }},
        {"journal.u", "strides", [](Args& a) { a.journal->u.strides[1] = 0; }},
        {"journal.counts", "[3]", [](Args& a) { a.journal->counts->shape[0] = 2; }}});
+}
+
+TEST_P(Refusals, Checkpoints) {
+  Spec spec = full(Call::kPrefill);
+  const IntegerRows table(3, Integers{0, 1});
+  spec.checkpoints = {table, table, PoolSpec{}};
+  if (device_of(GetParam()).kind == Device::Kind::kWebGpu) {
+    EXPECT_TRUE(refused([&] { Problem(GetParam(), spec); }, "gdn.prefill: checkpoints", "WebGPU"));
+    return;
+  }
+  expect_refused(
+      spec,
+      {{"checkpoints.positions", "[N, C], got 1 axes",
+        [](Args& a) { a.checkpoints->positions.rank = 1; }},
+       {"checkpoints.positions", "[3, 2], got [2, 2]",
+        [](Args& a) { a.checkpoints->positions.shape[0] = 2; }},
+       {"checkpoints.positions", "negative stride",
+        [](Args& a) { a.checkpoints->positions.strides[1] = -1; }},
+       {"checkpoints.slots", "[3, 2], got [3, 1]",
+        [](Args& a) { a.checkpoints->slots.shape[1] = 1; }},
+       {"checkpoints.slots", "int64, got float32",
+        [](Args& a) { a.checkpoints->slots.dtype = kF32; }},
+       {"checkpoints.pool", "got [3, 2, 128, 128]",
+        [](Args& a) { a.checkpoints->pool->shape[1] = 2; }},
+       {"checkpoints.pool", "overlap", [](Args& a) { a.checkpoints->pool->strides[0] = 0; }},
+       {"checkpoints.pool", "shares", [](Args& a) { a.checkpoints->pool = a.state->transposed(); }},
+       {"checkpoints.pool", "no state", [](Args& a) {
+          a.checkpoints->pool = a.state = a.state_indices = a.has_initial_state = {};
+        }}});
+  for (const Call call : {Call::kDecode, Call::kVerify}) {
+    expect_refused(full(call),
+                   {{"checkpoints", "outside prefill", [](Args& a) { a.checkpoints.emplace(); }}});
+  }
+}
+
+TEST_P(Refusals, DraftsAndCommits) {
+  Spec spec = full(Call::kVerify);
+  const IntegerRows table(3, Integers{0, 1});
+  spec.journal = JournalSpec{};
+  spec.drafts = {table, {1, 1, 1}, PoolSpec{}, 2, {0, 1, 2}, table};
+  Problem problem(GetParam(), spec);
+  problem.upload();
+  const gdn::Drafts all = problem.drafts();
+  const auto verify = [&](const std::string& name, const char* words, const gdn::Drafts& drafts) {
+    return refused([&] { gdn::verify(problem.args(), drafts); }, "gdn.verify: " + name, words);
+  };
+  const auto with = [](Tensor t, int axis, std::int64_t size) { return t.shape[axis] = size, t; };
+  EXPECT_TRUE(verify("drafts.accepted", "without drafts.slots", {.accepted = all.accepted}));
+  EXPECT_TRUE(verify("state_indices", "with drafts.accepted", {all.slots, all.accepted}));
+  EXPECT_TRUE(
+      verify("drafts.states", "with drafts.slots", {.slots = all.slots, .states = all.states}));
+  EXPECT_TRUE(
+      verify("drafts.parents", "with drafts.slots", {.slots = all.slots, .parents = all.parents}));
+  EXPECT_TRUE(verify("drafts.rows", "without drafts.states", {.rows = all.rows}));
+  EXPECT_TRUE(verify("drafts.slots", "[N, C]", {.slots = all.rows}));
+  EXPECT_TRUE(verify("drafts.states", "[rows, C, HV, V, K]", {.states = problem.args().state}));
+  EXPECT_TRUE(
+      verify("drafts.states", "got [3, 2, 4, 128, 64]", {.states = with(*all.states, 4, 64)}));
+  EXPECT_TRUE(verify("drafts.states", "each of 3 sequences", {.states = with(*all.states, 0, 2)}));
+  EXPECT_TRUE(verify("drafts.states", "overlap", {.states = with(*all.states, 1, 4)}));
+  EXPECT_TRUE(verify("drafts.parents", "at most 64", {.parents = with(*all.parents, 1, 65)}));
+
+  const auto commit = [&](const std::string& name, const char* words, auto spoil) {
+    gdn::CommitArgs a = problem.commit_args(problem.draft_accepted);
+    spoil(a);
+    return refused([&] { gdn::commit(a); }, "gdn.commit: " + name, words);
+  };
+  EXPECT_TRUE(commit("state", "[slots, HV, V, K]", [](auto& a) { a.state.rank = 3; }));
+  EXPECT_TRUE(commit("accepted", "[N], got 2 axes", [&](auto& a) { a.accepted = *all.slots; }));
+  EXPECT_TRUE(commit("state_indices", "[2], got [3]", [](auto& a) { a.accepted.shape[0] = 2; }));
+  EXPECT_TRUE(commit("journal.k", "H dividing", [](auto& a) { a.journal.k.shape[2] = 3; }));
+  EXPECT_TRUE(commit("journal.u", "got [3, 4, 4, 64]", [](auto& a) { a.journal.u.shape[3] = 64; }));
+  EXPECT_TRUE(commit("parents", "[3, 2], got [1, 2]", [](auto& a) { a.parents->shape[0] = 1; }));
+  EXPECT_TRUE(problem.unchanged());
+}
+
+TEST_P(Refusals, WhatWebGpuLacks) {
+  if (device_of(GetParam()).kind != Device::Kind::kWebGpu) GTEST_SKIP() << "it has them all";
+  Spec spec = full(Call::kDecode);
+  spec.journal = {.repeats_keys = true};
+  expect_refused(
+      spec,
+      {{"decay_form", "WebGPU", [](Args& a) { a.decay_form = DecayForm::kBounded; }},
+       {"batch_invariant", "WebGPU", [](Args& a) { a.batch_invariant = true, a.journal.reset(); }},
+       {"journal.rows", "WebGPU", [](Args& a) { a.journal->rows = a.state_indices; }},
+       {"journal.log_decay", "WebGPU", [](Args& a) { a.journal->log_decay = true; }},
+       {"journal.k", "WebGPU", [](Args&) {}}});
+  spec.call = Call::kVerify;
+  expect_refused(spec, {{"the call", "CPU or CUDA", [](Args&) {}}});
+  const Problem problem(GetParam(), spec);
+  EXPECT_TRUE(refused([&] { gdn::commit(problem.commit_args(problem.state_indices)); },
+                      "gdn.commit: the call", "CPU or CUDA"));
 }
 
 TEST_P(Refusals, Shapes) {
@@ -217,6 +309,8 @@ TEST_P(Refusals, Options) {
   expect_both_refuse({
       {"scale", "finite", [](Args& a) { a.scale = NAN; }},
       {"l2_norm_eps", "at least 0", [](Args& a) { a.l2_norm_eps = -1; }},
+      {"lower_bound", "at most 0", [](Args& a) { a.lower_bound = 5; }},
+      {"a_log", "bounded", [](Args& a) { a.decay_form = DecayForm::kBounded, a.a_log.reset(); }},
       {"beta_form", "got 9", [](Args& a) { a.beta_form = static_cast<BetaForm>(9); }},
       {"backend", "got 2", [](Args& a) { a.backend = static_cast<Backend>(2); }},
   });

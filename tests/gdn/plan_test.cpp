@@ -97,6 +97,21 @@ TEST(Plan, TunedDecodeNeedsPoolsOfOneKind) {
   EXPECT_FALSE(fits_decode(batch.p));
 }
 
+TEST(Plan, TilesTakeDecayPerKeyJournalsAndDrafts) {
+  Params p = Batch({1, 1}, 1, 2).p;
+  p.g.per_key = true;
+  EXPECT_TRUE(fits_decode(p));
+  p.journal.capacity = 4;
+  p.drafts.pool = p.source;
+  EXPECT_FALSE(fits_decode(p));
+  EXPECT_TRUE(fits_tiles(p));
+  p.drafts.pool.slot_stride += 2;
+  EXPECT_FALSE(fits_tiles(p));
+  p.drafts.pool = p.source;
+  p.update_rule = UpdateRule::kAdditive;
+  EXPECT_FALSE(fits_tiles(p));
+}
+
 TEST(Plan, AShortPrefillIsOneLaunchWithNoWorkspace) {
   for (const std::vector<int>& lengths : {std::vector{1}, {139}, {448}, {100, 7, 300}}) {
     const Batch batch(lengths, 16, 32);

@@ -97,8 +97,9 @@ Problem::Problem(Target where, Spec what)
   if (spec.journal) place_journal();
   state = make_pool(device_of(target), spec.state, spec.heads, sequences);
   final_state = make_pool(device_of(target), spec.final_state, spec.heads, sequences);
+  place_saves();
   fill(spec.seed);
-  if (!spec.decodes()) reserve_workspace(args());
+  if (spec.prefills()) reserve_workspace(args());
 }
 
 void Problem::place_rows() {
@@ -145,7 +146,7 @@ void Problem::place_gates() {
   if (g && gates.per_key) {
     g = Array::make(device, gates.dtype, {tokens, heads, keys}, {heads * line, line, 1});
   }
-  if (gates.decay != DecayForm::kRaw) return;
+  if (gates.decay != DecayForm::kRaw && gates.decay != DecayForm::kBounded) return;
   a_log = Array::make(device, gates.a_log_dtype, {heads}, {stride});
   if (!gates.dt_bias_dtype) return;
   dt_bias = gates.dt_bias_per_key
@@ -155,21 +156,23 @@ void Problem::place_gates() {
 
 void Problem::place_journal() {
   const Device device = device_of(target);
-  const auto [heads, value_heads, keys, values] = spec.heads;
+  const auto [key_heads, value_heads, keys, values] = spec.heads;
+  const int heads = spec.journal->repeats_keys ? value_heads : key_heads;
+  const int count = spec.journal->rows.empty() ? sequences : 2 * sequences;
   const int capacity = spec.journal->capacity;
   const int decays = spec.gates.per_key && g ? keys : 1;
   const auto of_decay = [&](Integers axes) {
     axes.resize(spec.gates.per_key && g ? 4 : 3);
     return axes;
   };
-  const Integers decay_shape = of_decay({sequences, capacity, value_heads, keys});
-  const Integers k_shape{sequences, capacity, heads, keys};
-  const Integers u_shape{sequences, capacity, value_heads, values};
+  const Integers decay_shape = of_decay({count, capacity, value_heads, keys});
+  const Integers k_shape{count, capacity, heads, keys};
+  const Integers u_shape{count, capacity, value_heads, values};
   if (spec.journal->packed) {
     const int first_k = capacity * value_heads * decays;
     const int first_u = first_k + capacity * heads * keys;
     const int width = first_u + capacity * value_heads * values;
-    const Array rows = Array::make(device, kF32, {sequences, width}, {width, 1});
+    const Array rows = Array::make(device, kF32, {count, width}, {width, 1});
     journal_decay = rows.view(decay_shape, of_decay({width, value_heads * decays, decays, 1}), 0);
     journal_k = rows.view(k_shape, {width, heads * keys, keys, 1}, first_k);
     journal_u = rows.view(u_shape, {width, value_heads * values, values, 1}, first_u);
@@ -177,29 +180,60 @@ void Problem::place_journal() {
   }
   // Head-major, with a gap after each entry.
   const auto strides = [&](int size) {
-    return Integers{capacity * (size + 1), size + 1, sequences * capacity * (size + 1), 1};
+    return Integers{capacity * (size + 1), size + 1, count * capacity * (size + 1), 1};
   };
   journal_decay = Array::make(device, kF32, decay_shape, of_decay(strides(decays)));
   journal_k = Array::make(device, kF32, k_shape, strides(keys));
   journal_u = Array::make(device, kF32, u_shape, strides(values));
 }
 
-void Problem::place_indices() {
-  const auto make = [&](const Integers& values, DType dtype) {
-    if (values.empty()) return Array{};
-    Array array = Array::make(device_of(target), dtype, {std::ssize(values)}, {spec.index_stride});
-    array.set_integers(values);
+void Problem::place_saves() {
+  const Device device = device_of(target);
+  const auto table = [&](const IntegerRows& rows) {
+    if (rows.empty()) return Array{};
+    const std::int64_t columns = std::ssize(rows[0]);
+    const std::int64_t stride = (columns + 1) * spec.index_stride;
+    Array array =
+        Array::make(device, spec.index_dtype, {sequences, columns}, {stride, spec.index_stride});
+    for (int n = 0; n < sequences; ++n) {
+      array.view({columns}, {spec.index_stride}, n * stride).set_integers(rows.at(n));
+    }
     return array;
   };
-  if (spec.call == Call::kPrefill) {
+  if (spec.checkpoints) {
+    checkpoint_positions = table(spec.checkpoints->positions);
+    checkpoint_slots = table(spec.checkpoints->slots);
+    checkpoint_pool = make_pool(device, spec.checkpoints->pool, spec.heads, sequences);
+  }
+  draft_slots = table(spec.drafts.slots);
+  draft_parents = table(spec.drafts.parents);
+  draft_accepted = vector_of(spec.drafts.accepted, spec.index_dtype);
+  draft_rows = vector_of(spec.drafts.rows, spec.index_dtype);
+  if (!spec.drafts.states) return;
+  const int rows = std::max(spec.drafts.states->slots, sequences);
+  draft_states =
+      make_pool(device, spec.drafts.states, spec.heads, rows * (spec.drafts.row_tokens + 1));
+}
+
+Array Problem::vector_of(const Integers& values, DType dtype) const {
+  if (values.empty()) return {};
+  Array array = Array::make(device_of(target), dtype, {std::ssize(values)}, {spec.index_stride});
+  array.set_integers(values);
+  return array;
+}
+
+void Problem::place_indices() {
+  if (spec.call == Call::kPrefill || spec.call == Call::kVerify) {
     Integers ends{0};
     for (const int length : spec.lengths) ends.push_back(ends.back() + length);
-    offsets = make(spec.offsets.empty() ? ends : spec.offsets, spec.index_dtype);
+    offsets = vector_of(spec.offsets.empty() ? ends : spec.offsets, spec.index_dtype);
   }
-  state_indices = make(spec.state_indices, spec.index_dtype);
-  has_initial_state = make(spec.has_initial_state, DType::kBool);
-  final_state_indices = make(spec.final_state_indices, spec.index_dtype);
-  if (spec.journal) journal_counts = make(spec.journal->counts, spec.index_dtype);
+  state_indices = vector_of(spec.state_indices, spec.index_dtype);
+  has_initial_state = vector_of(spec.has_initial_state, DType::kBool);
+  final_state_indices = vector_of(spec.final_state_indices, spec.index_dtype);
+  if (!spec.journal) return;
+  journal_counts = vector_of(spec.journal->counts, spec.index_dtype);
+  journal_rows = vector_of(spec.journal->rows, spec.index_dtype);
 }
 
 void Problem::fill(std::uint64_t seed) {
@@ -220,7 +254,9 @@ void Problem::fill(std::uint64_t seed) {
 
   Random random(seed, -1);
   for (int head = 0; head < spec.heads.value; ++head) {
-    if (a_log) a_log.set({head}, std::log(head_rate(spec.gates, head)));
+    const bool bounded = spec.gates.decay == DecayForm::kBounded;  // Then g carries the rate.
+    if (a_log)
+      a_log.set({head}, bounded ? 0.2F * random.normal() : std::log(head_rate(spec.gates, head)));
     for (int key = 0; dt_bias && key < (dt_bias.rank == 2 ? dt_bias.shape[1] : 1); ++key) {
       dt_bias.set({head, key}, random.normal());
     }
@@ -255,6 +291,9 @@ void Problem::fill_token(std::uint64_t seed, int token) const {
       const float raw = random.normal();
       const float log_decay = -head_rate(gates, head) * std::log1p(std::exp(raw));
       if (gates.decay == DecayForm::kRaw) g.set({token, head, i}, raw);
+      if (gates.decay == DecayForm::kBounded) {
+        g.set({token, head, i}, raw + std::log(head_rate(gates, head) / -gates.lower_bound));
+      }
       if (gates.decay == DecayForm::kLog) g.set({token, head, i}, log_decay);
       if (gates.decay == DecayForm::kLinear) g.set({token, head, i}, std::exp(log_decay));
     }
@@ -284,7 +323,16 @@ std::vector<std::pair<const char*, Memory*>> Problem::memories() const {
       {"journal", &journal_decay},
       {"journal.k", &journal_k},
       {"journal.u", &journal_u},
-      {"journal.counts", &journal_counts}};
+      {"journal.counts", &journal_counts},
+      {"journal.rows", &journal_rows},
+      {"checkpoints.positions", &checkpoint_positions},
+      {"checkpoints.slots", &checkpoint_slots},
+      {"checkpoints.pool", &checkpoint_pool},
+      {"drafts.slots", &draft_slots},
+      {"drafts.accepted", &draft_accepted},
+      {"drafts.states", &draft_states},
+      {"drafts.rows", &draft_rows},
+      {"drafts.parents", &draft_parents}};
   std::vector<std::pair<const char*, Memory*>> distinct;
   for (const auto& [name, array] : arrays) {
     Memory* const memory = array->memory.get();
@@ -296,7 +344,8 @@ std::vector<std::pair<const char*, Memory*>> Problem::memories() const {
 }
 
 void Problem::upload() {
-  for (const Array* written : {&out, &journal_decay, &journal_k, &journal_u}) {
+  for (const Array* written :
+       {&out, &journal_decay, &journal_k, &journal_u, &checkpoint_pool, &draft_states}) {
     if (*written) written->memory->poison();
   }
   if (workspace_) workspace_->poison();
@@ -323,10 +372,16 @@ gdn::Args Problem::args() const {
               .update_state = spec.update_state,
               .null_slot = spec.null_slot,
               .backend = backend_of(target),
-              .update_rule = spec.update_rule};
+              .update_rule = spec.update_rule,
+              .lower_bound = spec.gates.lower_bound,
+              .batch_invariant = spec.batch_invariant};
   if (spec.journal) {
-    a.journal = {*journal_decay.on_device(), *journal_k.on_device(), *journal_u.on_device(),
-                 journal_counts.on_device()};
+    a.journal = {*journal_decay.on_device(), *journal_k.on_device(),   *journal_u.on_device(),
+                 journal_counts.on_device(), journal_rows.on_device(), spec.journal->log_decay};
+  }
+  if (spec.checkpoints) {
+    a.checkpoints = {*checkpoint_positions.on_device(), *checkpoint_slots.on_device(),
+                     checkpoint_pool.on_device()};
   }
   if (qkv) {
     a.qkv = qkv.on_device();
@@ -335,7 +390,8 @@ gdn::Args Problem::args() const {
     a.k = k.on_device();
     a.v = v.on_device();
   }
-  if (spec.call == Call::kPrefillBatch || spec.call == Call::kDecodeBatch) {
+  if (spec.call == Call::kPrefillBatch || spec.call == Call::kDecodeBatch ||
+      spec.call == Call::kVerifyBatch) {
     const int length = spec.lengths.empty() ? 1 : spec.lengths.front();
     split_token_axis(a.out, sequences, length);
     for (std::optional<Tensor>* tensor : {&a.q, &a.k, &a.v, &a.qkv, &a.g, &a.beta}) {
@@ -343,6 +399,31 @@ gdn::Args Problem::args() const {
     }
   }
   return a;
+}
+
+gdn::Drafts Problem::drafts() const {
+  gdn::Drafts d{draft_slots.on_device(), draft_accepted.on_device(), draft_states.on_device(),
+                draft_rows.on_device(), draft_parents.on_device()};
+  if (d.states) {
+    const int places = spec.drafts.row_tokens + 1;
+    split_token_axis(*d.states, draft_states.shape[0] / places, places);
+    d.states->shape[1] = spec.drafts.row_tokens;
+  }
+  return d;
+}
+
+gdn::CommitArgs Problem::commit_args(const Array& accepted) const {
+  const gdn::Args a = args();
+  return {*a.journal,
+          *accepted.on_device(),
+          *a.state,
+          a.state_indices,
+          a.has_initial_state,
+          a.final_state,
+          a.final_state_indices,
+          draft_parents.on_device(),
+          a.null_slot,
+          a.backend};
 }
 
 void Problem::reserve_workspace(const gdn::Args& call_args) {
@@ -354,6 +435,7 @@ void Problem::reserve_workspace(const gdn::Args& call_args) {
 
 void Problem::launch(const gdn::Args& call_args, Stream stream) {
   if (spec.decodes()) return gdn::decode(call_args, stream);
+  if (spec.verifies()) return gdn::verify(call_args, drafts(), stream);
   reserve_workspace(call_args);
   Workspace workspace;
   if (workspace_) {
@@ -375,9 +457,9 @@ bool Problem::is_chunked() const {
   };
   const bool plain = spec.update_rule == UpdateRule::kDelta && g.rank < 3 &&
                      (!spec.journal || spec.journal->capacity == 0);
-  return runs_hopper_kernels(target) && plain && !spec.decodes() && spec.dtype != kF32 &&
-         spec.heads.key_size == 128 && spec.heads.value_size == 128 && !is_unaligned(spec.rows) &&
-         aligned(spec.state) && aligned(spec.final_state);
+  return runs_hopper_kernels(target) && plain && !spec.checkpoints && spec.prefills() &&
+         spec.dtype != kF32 && spec.heads.key_size == 128 && spec.heads.value_size == 128 &&
+         !is_unaligned(spec.rows) && aligned(spec.state) && aligned(spec.final_state);
 }
 
 }  // namespace dropforge::test

@@ -30,6 +30,12 @@ struct LiveSequence {
   std::int64_t target;
 };
 
+/// A state that a call saves on its way.
+struct SavedState {
+  std::vector<int> tokens;  ///< of the batch, that lead to it
+  std::int64_t slot;
+};
+
 /// Whatever a call must not use holds NaN: gaps, padding rows, unread slots, out, the workspace.
 class Problem {
  public:
@@ -39,6 +45,9 @@ class Problem {
   void fill(std::uint64_t seed);
   void upload();
   [[nodiscard]] gdn::Args args() const;
+  [[nodiscard]] gdn::Drafts drafts() const;
+  /// For the journal of a call that has left `state` alone.
+  [[nodiscard]] gdn::CommitArgs commit_args(const Array& accepted) const;
   /// Calls the operator that the spec names.
   void launch(const gdn::Args& call_args, Stream stream = nullptr);
 
@@ -48,6 +57,8 @@ class Problem {
   testing::AssertionResult verify() { return verify(bounds()); }
   /// Uploads, launches and verifies.
   testing::AssertionResult passes();
+  /// After such a call has passed, commits these tokens and judges the pools likewise.
+  testing::AssertionResult commits(const Integers& accepted);
   /// Whether every byte on the device is as the host's copy has it.
   testing::AssertionResult unchanged();
 
@@ -57,6 +68,8 @@ class Problem {
   /// Read from the offsets and indices by the header's rules, apart from the library's own code.
   [[nodiscard]] std::vector<LiveSequence> live_sequences() const;
   [[nodiscard]] gdn::ReferenceHead reference(const LiveSequence& sequence, int head) const;
+  [[nodiscard]] std::vector<SavedState> saved_states(const LiveSequence& sequence) const;
+  [[nodiscard]] Array vector_of(const Integers& values, DType dtype) const;
 
   const Target target;
   const Spec spec;
@@ -69,17 +82,29 @@ class Problem {
   Array g, beta, a_log, dt_bias;
   Array state, final_state;
   Array offsets, state_indices, has_initial_state, final_state_indices;
-  Array journal_decay, journal_k, journal_u, journal_counts;
+  Array journal_decay, journal_k, journal_u, journal_counts, journal_rows;
+  Array checkpoint_positions, checkpoint_slots, checkpoint_pool;
+  Array draft_slots, draft_accepted, draft_rows, draft_parents;
+  Array draft_states;  ///< as a pool, with one slot of gap after each row
 
  private:
   void place_rows();
   void place_gates();
   void place_indices();
   void place_journal();
+  void place_saves();
   void fill_token(std::uint64_t seed, int token) const;
   void reserve_workspace(const gdn::Args& call_args);
 
   [[nodiscard]] const Array& written_pool() const { return final_state ? final_state : state; }
+  [[nodiscard]] const Array& saved_pool() const {
+    return checkpoint_pool ? checkpoint_pool : draft_states ? draft_states : state;
+  }
+  [[nodiscard]] gdn::Params host_params() const;
+  /// The tokens of the batch that lead to a sequence's token `last`, or none for -1.
+  [[nodiscard]] std::vector<int> path_to(const LiveSequence& sequence, int last) const;
+  /// How many tokens the journal may hold for sequence `n`, and in which row.
+  [[nodiscard]] std::pair<int, std::int64_t> journal_place(int n) const;
   [[nodiscard]] std::vector<std::pair<const char*, Memory*>> memories() const;
   [[nodiscard]] std::string first_inaccuracy(const std::vector<LiveSequence>& live, Errors bound);
   [[nodiscard]] std::string accept_results(const std::vector<LiveSequence>& live) const;
@@ -97,5 +122,11 @@ class GdnTest : public TargetTest {
     return Problem(GetParam(), spec).passes();
   }
 };
+
+/// For the features that WebGPU refuses.
+#define DROPFORGE_ON_CPU_AND_CUDA(suite)                                                           \
+  INSTANTIATE_TEST_SUITE_P(, suite,                                                                \
+                           testing::Values(Target::kCpu, Target::kCudaGeneral, Target::kCudaAuto), \
+                           testing::PrintToStringParamName())
 
 }  // namespace dropforge::test

@@ -10,6 +10,8 @@ namespace {
 
 using Property = GdnTest;
 DROPFORGE_ON_EVERY_TARGET(Property);
+using ServingProperty = GdnTest;
+DROPFORGE_ON_CPU_AND_CUDA(ServingProperty);
 
 constexpr int kSeeds = 150;
 
@@ -116,6 +118,112 @@ Spec draw_variant(std::uint64_t seed) {
     spec.journal->counts.push_back(r.between(-1, spec.journal->capacity + 1));
   }
   return spec;
+}
+
+IntegerRows draw_table(Random& r, const Spec& spec, int columns, auto cell) {
+  IntegerRows rows(spec.lengths.size(), Integers(columns));
+  for (Integers& row : rows) {
+    for (int i = 0; i < columns; ++i) row[i] = r.one_in(8) ? r.pick({-1, 1 << 30}) : cell(i);
+  }
+  return rows;
+}
+
+/// Distinct rows, but for some that are out of range.
+Integers draw_rows(Random& r, int count) {
+  Integers rows;
+  for (int n = 0; n < count; ++n)
+    rows.push_back(r.one_in(6) ? r.pick({-1, 1 << 30}) : count - 1 - n);
+  return rows;
+}
+
+/// A call of few and short sequences, for which a reference of every saved state is quick.
+Spec draw_short(std::uint64_t seed, Random& r, Call call, int longest) {
+  Spec spec = r.one_in(2) ? draw_variant(seed) : draw_spec(seed);
+  spec.call = call;
+  spec.offsets.clear();
+  for (int& length : spec.lengths) length = r.between(0, longest);
+  spec.heads.value = spec.heads.value / spec.heads.key * std::min(spec.heads.key, 2);
+  spec.heads.key = std::min(spec.heads.key, 2);
+  if (!r.one_in(4)) spec.update_rule = UpdateRule::kDelta;
+  if (spec.gates.decay && r.one_in(3)) spec.gates.decay = DecayForm::kBounded;
+  spec.gates.lower_bound = r.pick({-5.0F, -0.5F});
+  if (spec.journal) {
+    spec.journal->log_decay = r.one_in(2);
+    spec.journal->repeats_keys = r.one_in(2);
+    if (r.one_in(2)) spec.journal->rows = draw_rows(r, static_cast<int>(spec.lengths.size()));
+  }
+  return spec;
+}
+
+/// Makes room in `pool` for a table of slots that nothing else names.
+IntegerRows draw_slots(Random& r, Spec& spec, int columns, PoolSpec& pool) {
+  for (Integers* dealt : {&spec.state_indices, &spec.final_state_indices}) {
+    std::ranges::replace(*dealt, pool.slots, -1);  // It was just out of range.
+  }
+  return draw_table(r, spec, columns, [&](int) { return pool.slots++; });
+}
+
+TEST_P(ServingProperty, AnyCheckpointsMatchTheReference) {
+  for (int seed = 1000; seed < 1030; ++seed) {
+    Random r(seed, 1);
+    Spec spec = draw_short(seed, r, Call::kPrefill, 140);
+    const int columns = r.between(1, 3);
+    CheckpointSpec& checkpoints = spec.checkpoints.emplace();
+    if (!spec.state || r.one_in(2)) checkpoints.pool = {any_float(r), r.one_in(2)};
+    checkpoints.positions = draw_table(r, spec, columns, [&](int i) {
+      return r.pick({64 * i, r.between(0, 50 * (i + 1))});
+    });
+    checkpoints.slots =
+        draw_slots(r, spec, columns, checkpoints.pool ? *checkpoints.pool : *spec.state);
+    ASSERT_TRUE(passes(spec));
+  }
+}
+
+TEST_P(ServingProperty, AnyDraftsAndTheirCommitMatchTheReference) {
+  for (int seed = 2000; seed < 2100; ++seed) {
+    Random r(seed, 1);
+    Spec spec = draw_short(seed, r, Call::kVerify, 7);
+    const int count = static_cast<int>(spec.lengths.size());
+    DraftSpec& drafts = spec.drafts;
+    if (spec.state && r.one_in(3)) {
+      drafts.slots = draw_slots(r, spec, r.between(1, 7), *spec.state);
+      if (r.one_in(2)) {
+        for (int n = 0; n < count; ++n) drafts.accepted.push_back(r.between(0, 4));
+        spec.state_indices = spec.has_initial_state = {};
+        if (!spec.final_state) spec.final_state_indices = {};
+      }
+    } else {
+      if (r.one_in(2))
+        drafts.states = spec.state && !r.one_in(4) ? *spec.state : PoolSpec{any_float(r)};
+      if (drafts.states) drafts.states->slots = 0;
+      if (drafts.states && r.one_in(2)) drafts.rows = draw_rows(r, count);
+      drafts.row_tokens = r.between(1, 7);
+      if (r.one_in(2))
+        drafts.parents =
+            draw_table(r, spec, r.between(1, 7), [&](int t) { return r.between(-1, t); });
+    }
+    const bool commits = spec.journal && spec.state && drafts.slots.empty();
+    if (commits && !spec.final_state) spec.update_state = false, spec.final_state_indices = {};
+
+    Problem problem(GetParam(), spec);
+    ASSERT_TRUE(problem.passes());
+    if (!commits) continue;
+    Integers accepted;
+    for (const int length : spec.lengths) accepted.push_back(r.between(-1, length + 1));
+    ASSERT_TRUE(problem.commits(accepted));
+  }
+}
+
+TEST_P(ServingProperty, BothGatesPerKeyInDecode) {
+  for (int seed = 3000; seed < 3030; ++seed) {
+    Random r(seed, 1);
+    Spec spec = draw_short(seed, r, Call::kDecode, 0);
+    spec.lengths = repeated(static_cast<int>(spec.lengths.size()), 1);
+    spec.gates.decay = r.pick({DecayForm::kRaw, DecayForm::kBounded});
+    spec.gates.per_key = true;
+    spec.gates.dt_bias_per_key = !r.one_in(4);
+    ASSERT_TRUE(passes(spec));
+  }
 }
 
 TEST_P(Property, AnyRuleDecayAndJournalMatchesTheReference) {

@@ -14,6 +14,7 @@ using gdn::BetaForm;
 using gdn::DecayForm;
 using gdn::UpdateRule;
 using Integers = std::vector<std::int64_t>;
+using IntegerRows = std::vector<Integers>;  ///< one for each sequence, all of one length
 
 constexpr DType kF32 = DType::kFloat32;
 constexpr DType kF16 = DType::kFloat16;
@@ -25,6 +26,8 @@ enum class Call : std::uint8_t {
   kPrefillBatch,  ///< [B, S]
   kDecode,        ///< [N]
   kDecodeBatch,   ///< [N, 1]
+  kVerify,        ///< [T] with offsets
+  kVerifyBatch,   ///< [B, S]
 };
 
 enum class RowLayout : std::uint8_t {
@@ -63,6 +66,7 @@ struct GateSpec {
   float max_beta = 1.0F;  ///< when beta is linear
   bool per_key = false;   ///< g, which is then a tensor of its own
   bool dt_bias_per_key = false;
+  float lower_bound = -5.0F;
 };
 
 /// Errors in a carried state last for hundreds of tokens,
@@ -83,6 +87,25 @@ struct JournalSpec {
   Integers counts;  ///< passed unless it is empty
   /// The three tensors lie side by side in one row for each sequence, as in ONNX Runtime.
   bool packed = false;
+  Integers rows;  ///< passed unless it is empty, and then there are two rows for each sequence
+  bool log_decay = false;
+  bool repeats_keys = false;  ///< k has the value heads
+};
+
+struct CheckpointSpec {
+  IntegerRows positions;
+  IntegerRows slots;
+  std::optional<PoolSpec> pool;
+};
+
+/// Each list is passed unless it is empty.
+struct DraftSpec {
+  IntegerRows slots;
+  Integers accepted;
+  std::optional<PoolSpec> states;  ///< whose `slots` counts rows
+  int row_tokens = 4;
+  Integers rows;
+  IntegerRows parents;
 };
 
 struct Spec {
@@ -106,6 +129,9 @@ struct Spec {
   bool update_state = true;
   UpdateRule update_rule = UpdateRule::kDelta;
   std::optional<JournalSpec> journal;
+  bool batch_invariant = false;
+  std::optional<CheckpointSpec> checkpoints;
+  DraftSpec drafts;
 
   bool l2_norm = false;  ///< without it, q and k come as unit vectors
   float l2_norm_eps = 1e-6F;
@@ -114,6 +140,13 @@ struct Spec {
   std::uint64_t seed = 1;
 
   [[nodiscard]] bool decodes() const { return call == Call::kDecode || call == Call::kDecodeBatch; }
+  [[nodiscard]] bool verifies() const {
+    return call == Call::kVerify || call == Call::kVerifyBatch;
+  }
+  [[nodiscard]] bool prefills() const { return !decodes() && !verifies(); }
+  [[nodiscard]] const char* op() const {
+    return decodes() ? "decode" : verifies() ? "verify" : "prefill";
+  }
 };
 
 inline std::vector<int> repeated(int count, int length) { return std::vector<int>(count, length); }

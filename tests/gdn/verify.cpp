@@ -49,6 +49,7 @@ struct Group {
   bool is_state = false;
   int begin = 0;  ///< tokens, from the sequence's first
   int end = 0;
+  std::int64_t saved_in = -1;  ///< the slot, if the state is not a final one
 };
 
 struct HeadCheck {
@@ -72,6 +73,17 @@ std::vector<HeadCheck> sample_heads(const std::vector<LiveSequence>& live, int h
   return checks;
 }
 
+Distance state_distance(const Array& pool, std::int64_t slot, int head,
+                        const std::vector<double>& expected) {
+  Distance distance;
+  const std::int64_t keys = pool.shape[3];
+  for (int i = 0; i < pool.shape[2]; ++i) {
+    for (int j = 0; j < keys; ++j)
+      distance.add(pool.result({slot, head, i, j}), expected[i * keys + j]);
+  }
+  return distance;
+}
+
 void measure(HeadCheck& check, const gdn::ReferenceHead& expected, const Array& out,
              const Array& pool) {
   const LiveSequence& s = check.sequence;
@@ -88,14 +100,8 @@ void measure(HeadCheck& check, const gdn::ReferenceHead& expected, const Array& 
     }
   }
   if (s.target < 0) return;
-  Distance distance;
-  const std::int64_t keys = pool.shape[3];
-  for (int i = 0; i < values; ++i) {
-    for (int j = 0; j < keys; ++j) {
-      distance.add(pool.result({s.target, check.head, i, j}), expected.state[i * keys + j]);
-    }
-  }
-  check.groups.push_back({distance, true});
+  check.groups.push_back(
+      {state_distance(pool, s.target, check.head, expected.state), true, 0, length});
 }
 
 template <typename... Parts>
@@ -106,76 +112,7 @@ std::string text(const Parts&... parts) {
   return stream.str();
 }
 
-gdn::Rows host_rows(const Array& a) { return {a.host_data(), a.strides[0], a.strides[1]}; }
-
-gdn::Gate token_gate(const Array& a) {
-  if (!a) return {};
-  return {a.host_data(), a.strides[0], a.strides[1], a.dtype, a.rank == 3};
-}
-
-gdn::Gate head_gate(const Array& a) {
-  if (!a) return {};
-  return {a.host_data(), 0, a.strides[0], a.dtype, a.rank == 2};
-}
-
 }  // namespace
-
-std::vector<LiveSequence> Problem::live_sequences() const {
-  Integers ends = offsets.integers();
-  for (int n = 0; !offsets && n <= sequences; ++n) ends.push_back(n > 0 ? n * spec.lengths[0] : 0);
-  const Integers sources = state_indices.integers();
-  const Integers resumes = has_initial_state.integers();
-  const Integers targets = final_state_indices.integers();
-  const auto inside = [&](std::int64_t offset) { return offset >= 0 && offset <= tokens; };
-  const auto named = [&](const Array& pool, std::int64_t slot) -> std::int64_t {
-    return slot >= 0 && slot < pool.shape[0] && slot != spec.null_slot ? slot : -1;
-  };
-
-  std::vector<LiveSequence> live;
-  std::int64_t highest = 0;
-  for (int n = 0; n < sequences; ++n) {
-    if (inside(ends[n])) highest = std::max(highest, ends[n]);
-    if (!inside(ends[n]) || !inside(ends[n + 1])) continue;
-    if (ends[n] < highest || ends[n + 1] < highest) continue;
-    const std::int64_t slot = state_indices ? named(state, sources[n]) : n;
-    if (slot < 0) continue;
-
-    const bool reads = state && (!has_initial_state || resumes[n] != 0);
-    std::int64_t written = final_state ? n : state && spec.update_state ? slot : -1;
-    if (final_state_indices) written = named(written_pool(), targets[n]);
-    live.push_back(
-        {n, static_cast<int>(ends[n]), static_cast<int>(ends[n + 1]), reads ? slot : -1, written});
-  }
-  return live;
-}
-
-gdn::ReferenceHead Problem::reference(const LiveSequence& sequence, int head) const {
-  // Built here and not by validate_prefill, so that a stride which that misreads is caught.
-  gdn::Params p{.q = host_rows(q),
-                .k = host_rows(k),
-                .v = host_rows(v),
-                .g = token_gate(g),
-                .beta = token_gate(beta),
-                .a_log = head_gate(a_log),
-                .dt_bias = head_gate(dt_bias),
-                .key_heads = spec.heads.key,
-                .value_heads = spec.heads.value,
-                .key_size = spec.heads.key_size,
-                .value_size = spec.heads.value_size,
-                .scale = spec.scale.value_or(std::pow(spec.heads.key_size, -0.5)),
-                .l2_norm_eps = spec.l2_norm_eps,
-                .l2_norm = spec.l2_norm,
-                .decay_form = spec.gates.decay.value_or(DecayForm::kLog),
-                .beta_form = spec.gates.beta.value_or(BetaForm::kLinear),
-                .dtype = spec.dtype,
-                .update_rule = spec.update_rule,
-                .journal = {.capacity = spec.journal ? spec.journal->capacity : 0}};
-  if (state) {
-    const auto [slot, next_head, value, key] = state.strides;
-    p.source = {state.host_data(), state.shape[0], slot, next_head, value, key, {}, state.dtype};
-  }
-  return gdn::reference_head(p, head, sequence.begin, sequence.end, sequence.source);
-}
 
 Errors Problem::bounds() const {
   if (is_chunked()) return {kTensorCoreBound, kTensorCoreBound};
@@ -187,6 +124,12 @@ std::string Problem::first_inaccuracy(const std::vector<LiveSequence>& live, Err
 #pragma omp parallel for schedule(dynamic)
   for (HeadCheck& check : checks) {
     measure(check, reference(check.sequence, check.head), out, written_pool());
+    for (const auto& [path, slot] : saved_states(check.sequence)) {
+      const auto expected =
+          gdn::reference_path(host_params(), check.head, path, check.sequence.source);
+      check.groups.push_back({state_distance(saved_pool(), slot, check.head, expected.state), true,
+                              0, static_cast<int>(path.size()), slot});
+    }
   }
 
   worst_ = {};
@@ -202,17 +145,19 @@ std::string Problem::first_inaccuracy(const std::vector<LiveSequence>& live, Err
 
   Distance small[2];
   for (const auto& [s, head, groups] : checks) {
-    // An empty sequence's state is only copied.
-    const double state_bound =
-        s.end > s.begin ? bound.state : arithmetic_bound(written_pool().dtype);
-    for (const auto& [distance, is_state, begin, end] : groups) {
-      const double limit = is_state ? state_bound : bound.out;
-      if (distance.values < kLeastValues) {
+    for (const auto& [distance, is_state, begin, end, saved_in] : groups) {
+      // A state from before any token is only copied.
+      double limit = arithmetic_bound((saved_in < 0 ? written_pool() : saved_pool()).dtype);
+      if (end > 0 && (saved_in < 0 || is_chunked())) limit = is_state ? bound.state : bound.out;
+      if (distance.values < kLeastValues && saved_in >= 0) limit *= 2;
+      if (distance.values < kLeastValues && saved_in < 0) {
         small[is_state ? 1 : 0].add(distance);
       } else if (fails(distance, is_state, limit)) {
-        first = text("sequence ", s.number, " (", s.end - s.begin, " tokens) head ", head,
-                     is_state ? " state" : text(" out[", begin, ":", end, "]"), ": error ",
-                     distance.relative(), " > ", limit);
+        first = text(
+            "sequence ", s.number, " (", s.end - s.begin, " tokens) head ", head,
+            is_state ? text(" state after ", end, saved_in < 0 ? "" : text(" in slot ", saved_in))
+                     : text(" out[", begin, ":", end, "]"),
+            ": error ", distance.relative(), " > ", limit);
       }
     }
   }
@@ -257,8 +202,9 @@ std::string Problem::accept_results(const std::vector<LiveSequence>& live) const
     }
 #pragma omp for nowait
     for (const LiveSequence& s : live) {
-      const bool good = s.target < 0 || written_pool().accept(s.target) || s.number == spoiled;
-      if (!good) bad_sequence = std::min(bad_sequence, s.number);
+      bool finite = s.target < 0 || written_pool().accept(s.target);
+      for (const SavedState& saved : saved_states(s)) finite &= saved_pool().accept(saved.slot);
+      if (!finite && s.number != spoiled) bad_sequence = std::min(bad_sequence, s.number);
     }
   }
   if (bad_token < tokens) {
@@ -269,12 +215,11 @@ std::string Problem::accept_results(const std::vector<LiveSequence>& live) const
 }
 
 std::string Problem::accept_journal(const std::vector<LiveSequence>& live) const {
-  const Integers counts = journal_counts.integers();
   const Heads& h = spec.heads;
+  const int group = spec.journal->repeats_keys ? 1 : h.value / h.key;
   for (LiveSequence s : live) {
-    const std::int64_t asked = journal_counts ? counts[s.number] : spec.journal->capacity;
-    const auto count = std::clamp<std::int64_t>(asked, 0, spec.journal->capacity);
-    s.end = static_cast<int>(std::min<std::int64_t>(s.end, s.begin + count));
+    const auto [count, row] = journal_place(s.number);
+    s.end = std::min(s.end, s.begin + count);
 
     Distance distances[3];
     const auto take = [](Distance& distance, const Array& a, Array::Index at, double expected) {
@@ -284,14 +229,17 @@ std::string Problem::accept_journal(const std::vector<LiveSequence>& live) const
     for (int head = 0; head < h.value; ++head) {
       int step = 0;
       for (const gdn::ReferenceToken& token : reference(s, head).journal) {
-        const bool per_key = spec.gates.per_key && g;
-        if (!per_key) take(distances[0], journal_decay, {s.number, step, head}, token.decay[0]);
+        for (int i = 0; i < (journal_decay.rank == 4 ? h.key_size : 1); ++i) {
+          const Array::Index at{row, step, head, i};
+          const double got = journal_decay.result(at);
+          distances[0].add(spec.journal->log_decay ? std::exp(got) : got, token.decay[i]);
+          journal_decay.set(at, journal_decay.result(at));
+        }
         for (int i = 0; i < h.key_size; ++i) {
-          if (per_key) take(distances[0], journal_decay, {s.number, step, head, i}, token.decay[i]);
-          take(distances[1], journal_k, {s.number, step, head / (h.value / h.key), i}, token.k[i]);
+          take(distances[1], journal_k, {row, step, head / group, i}, token.k[i]);
         }
         for (int i = 0; i < h.value_size; ++i) {
-          take(distances[2], journal_u, {s.number, step, head, i}, token.u[i]);
+          take(distances[2], journal_u, {row, step, head, i}, token.u[i]);
         }
         ++step;
       }
@@ -321,12 +269,11 @@ testing::AssertionResult Problem::report(const std::string& fault) const {
     return a ? text(dtype_name(a.dtype), a.strides[3] == 1 ? " VK" : " KV") : "none";
   };
   const Heads& h = spec.heads;
-  return testing::AssertionFailure()
-         << text(fault, " [", spec.decodes() ? "decode" : "prefill", " N=", sequences,
-                 " T=", tokens, " ", h.key, "/", h.value, " ", h.key_size, "x", h.value_size, " ",
-                 dtype_name(spec.dtype), spec.l2_norm ? " l2" : "", " rows#",
-                 static_cast<int>(spec.rows), ", pool ", pool(state),
-                 final_state ? " to " + pool(final_state) : "", ", seed ", spec.seed, "]");
+  return testing::AssertionFailure() << text(
+             fault, " [", spec.op(), " N=", sequences, " T=", tokens, " ", h.key, "/", h.value, " ",
+             h.key_size, "x", h.value_size, " ", dtype_name(spec.dtype), spec.l2_norm ? " l2" : "",
+             " rows#", static_cast<int>(spec.rows), ", pool ", pool(state),
+             final_state ? " to " + pool(final_state) : "", ", seed ", spec.seed, "]");
 }
 
 testing::AssertionResult Problem::verify(Errors bound) {
@@ -337,6 +284,33 @@ testing::AssertionResult Problem::verify(Errors bound) {
   if (fault.empty()) fault = accept_results(live);
   if (fault.empty()) fault = first_stray_write();
   return report(fault);
+}
+
+testing::AssertionResult Problem::commits(const Integers& accepted) {
+  const Array counts = vector_of(accepted, spec.index_dtype);
+  counts.memory->upload();
+  gdn::commit(commit_args(counts));
+  for (const auto& [name, memory] : memories()) memory->download();
+
+  for (const LiveSequence& s : live_sequences()) {
+    const std::int64_t count = accepted[s.number];
+    const std::int64_t read = state_indices ? state_indices.integers()[s.number] : s.number;
+    const std::int64_t slot = final_state ? s.target : read;
+    if (count < 0 || count > journal_place(s.number).first || slot < 0) continue;
+    // Entries past the sequence's length were never written, and may give anything.
+    for (int head = 0; head < spec.heads.value && count <= s.end - s.begin; ++head) {
+      const std::vector<int> path = path_to(s, static_cast<int>(count) - 1);
+      const auto expected = gdn::reference_path(host_params(), head, path, s.source);
+      const Distance distance = state_distance(written_pool(), slot, head, expected.state);
+      const double limit =
+          arithmetic_bound(written_pool().dtype) * (distance.values < kLeastValues ? 2 : 1);
+      if (distance.relative() <= limit) continue;
+      return report(text("commit of ", count, " in sequence ", s.number, " head ", head, ": error ",
+                         distance.relative()));
+    }
+    static_cast<void>(written_pool().accept(slot));
+  }
+  return report(first_stray_write());
 }
 
 testing::AssertionResult Problem::unchanged() {
