@@ -1,0 +1,1 @@
+"""Dropforge inside inference engines."""
