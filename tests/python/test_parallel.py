@@ -132,6 +132,12 @@ def test_gates_and_norms_reach_every_pass(device, run_ranks):
     assert_one_pass(args, [0, 9, 20, 31, 40], run_ranks(args, [0, 9, 20, 31, 40]))
 
 
+def test_a_decay_to_each_key(device, run_ranks):
+    args = inputs(200, device) | {"state": pool(1, device)}
+    args["g"] = args["g"][..., None] * torch.rand(200, 4, 128, device=device)
+    assert_one_pass(args, [0, 70, 140, 200], run_ranks(args, [0, 70, 140, 200]))
+
+
 def test_nan_stays_in_its_sequence(device, run_ranks):
     args = inputs(40, device, **SMALL) | {"offsets": [0, 15, 40]}
     clean = torch.cat([out for out, _ in run_ranks(args, [0, 5, 10, 20, 30, 40])])
