@@ -1,5 +1,6 @@
 target_sources(dropforge PRIVATE args.cpp gdn.cpp plan.cpp reference.cpp)
 target_sources(dropforge PRIVATE cpu/commit.cpp cpu/recurrent.cpp cpu/tile.cpp)
+target_sources(dropforge PRIVATE cuda/kda/plan.cpp)
 
 # Without wgpu-native these still build, but no device can be opened for them.
 target_sources(dropforge PRIVATE webgpu/kernels.cpp webgpu/launch.cpp webgpu/operands.cpp
@@ -13,4 +14,5 @@ if(DROPFORGE_CUDA)
   dropforge_general_kernels(cuda/commit.cu cuda/decode.cu cuda/recurrent.cu cuda/replay.cu
                             cuda/verify.cu)
   dropforge_hopper_kernels(cuda/chunked/chain.cu cuda/chunked/solve.cu)
+  dropforge_hopper_kernels(cuda/kda/chain.cu cuda/kda/index.cu cuda/kda/solve.cu)
 endif()

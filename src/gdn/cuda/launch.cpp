@@ -1,15 +1,18 @@
 #include "gdn/cuda/launch.h"
 
+#include "gdn/cuda/kda/kernels.h"
 #include "gdn/cuda/kernels.h"
 #include "gdn/plan.h"
 
 namespace dropforge::gdn::cuda {
 
 std::size_t prefill_workspace_bytes(const Params& p, const DeviceFacts& device) {
+  if (kda::fits(p, device)) return kda::workspace_bytes(p, kda::make_plan(p, device));
   return fits_chunked(p, device) ? workspace_bytes(p, plan_chunked(p, device)) : 0;
 }
 
 void prefill(const Params& p, const DeviceFacts& device, void* workspace, Stream stream) {
+  if (kda::fits(p, device)) return kda::prefill(p, device, workspace, stream);
   if (!fits_chunked(p, device)) return launch_recurrent(p, device, stream);
   const ChunkedPlan plan = plan_chunked(p, device);
   const Board board = place_board(p, plan, workspace);
