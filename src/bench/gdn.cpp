@@ -46,6 +46,10 @@ gdn::Args args_of(Form form, const Arguments& x) {
     args.dt_bias = x.find("dt_bias");
     args.decay_form = gdn::DecayForm::kRaw;
     args.beta_form = gdn::BetaForm::kSigmoid;
+    if (x.has("lower_bound") && x.scalar("lower_bound") != 0) {
+      args.decay_form = gdn::DecayForm::kBounded;
+      args.lower_bound = x.scalar("lower_bound");
+    }
   }
   if (!form.flashinfer || x.scalar("scale") != 0) args.scale = x.scalar("scale");
   args.l2_norm = !form.flashinfer && x.scalar("l2_norm") != 0;
@@ -101,10 +105,11 @@ Cost cost(const Arguments& x) {
     cost.bytes += state_size * dtype_size(p.target.dtype);
   }
   // Per token and value head: S k, u k^T and S q. Chunks add the products with the inverse and
-  // with P, and per key head k.k and q.k.
+  // with P, and k.k and q.k, which value heads share unless each key has its own decay.
   double multiplies = 3.0 * p.value_heads * p.key_size * p.value_size;
   if (kForm.prefill) {
-    multiplies += 2.0 * kChunk * (p.value_heads * p.value_size + p.key_heads * p.key_size);
+    const int products = p.g.per_key ? p.value_heads : p.key_heads;
+    multiplies += 2.0 * kChunk * (p.value_heads * p.value_size + products * p.key_size);
   }
   cost.flop = 2 * multiplies * p.tokens;
   return cost;
@@ -254,10 +259,12 @@ constexpr Operator kOperator{cost<kForm>,
 }  // namespace
 
 const Operator* find_gdn(std::string_view definition) {
-  if (definition == "gdn_prefill" || definition == "gdn_prefill_in_place") {
+  if (definition == "gdn_prefill" || definition == "gdn_prefill_in_place" ||
+      definition == "kda_prefill") {
     return &kOperator<Form{.prefill = true, .flashinfer = false}>;
   }
-  if (definition == "gdn_decode" || definition == "gdn_decode_in_place") {
+  if (definition == "gdn_decode" || definition == "gdn_decode_in_place" ||
+      definition == "kda_decode") {
     return &kOperator<Form{.prefill = false, .flashinfer = false}>;
   }
   if (!definition.ends_with("_k_last")) return nullptr;

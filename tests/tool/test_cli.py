@@ -69,9 +69,11 @@ def root(tmp_path):
         "traces", "manifest.jsonl", "prefill-captured-*", "*_in_place*"
     )
     shutil.copytree(DATASET, root, ignore=left_out)
-    for file in root.glob("workloads/gdn/*.jsonl"):
-        (line,) = (x for x in read_lines(file) if x["workload"]["uuid"] in (PREFILL, CAPTURED))
-        file.write_text(json.dumps(line) + "\n")
+    for file in root.glob("workloads/*/*.jsonl"):
+        kept = [x for x in read_lines(file) if x["workload"]["uuid"] in (PREFILL, CAPTURED)]
+        file.write_text("".join(json.dumps(line) + "\n" for line in kept))
+        if not kept:
+            file.unlink()
     return root
 
 

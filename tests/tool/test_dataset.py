@@ -19,14 +19,18 @@ def worst_head(result, expected, head_axes):
 
 
 @pytest.mark.parametrize("l2_norm", [False, True])
-@pytest.mark.parametrize("raw_gates", [False, True])
+@pytest.mark.parametrize(
+    ("family", "gate"),
+    [("gdn", "log"), ("gdn", "raw"), ("kda", "log"), ("kda", "raw"), ("kda", "bounded")],
+)
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
-def test_reference_agrees_with_the_library(stage, raw_gates, l2_norm):
-    definition = json.loads((DATASET / f"definitions/gdn/gdn_{stage}.json").read_text())
+def test_reference_agrees_with_the_library(stage, family, gate, l2_norm):
+    definition = json.loads((DATASET / f"definitions/{family}/{family}_{stage}.json").read_text())
+    raw_gates = gate != "log"
     axes = {"total_seq_len": 70, "num_seqs": 3, "len_cu_seqlens": 4, "batch_size": 3}
     axes |= {"num_k_heads": 2, "num_v_heads": 6, "key_size": 96, "value_size": 128}
     torch.manual_seed(0)
-    x = {"scale": 0.3, "raw_gates": raw_gates, "l2_norm": l2_norm}
+    x = {"scale": 0.3, "raw_gates": raw_gates, "l2_norm": l2_norm, "lower_bound": 0.0}
     for name, spec in definition["inputs"].items():
         if spec["shape"]:  # in float32, so that rounding hides nothing
             x[name] = torch.randn([axes[axis] for axis in spec["shape"]])
@@ -35,8 +39,10 @@ def test_reference_agrees_with_the_library(stage, raw_gates, l2_norm):
     options = {"offsets": x["cu_seqlens"]} if stage == "prefill" else {}
     if raw_gates:
         options |= {"a_log": x["a_log"], "dt_bias": x["dt_bias"]}
-        options |= {"decay_form": "raw", "beta_form": "sigmoid"}
+        options |= {"decay_form": gate, "beta_form": "sigmoid"}
         x["a_log"] -= 3
+        if gate == "bounded":
+            x["lower_bound"] = options["lower_bound"] = -0.2
     else:
         x["g"], x["beta"] = -x["g"].abs() / 20, x["beta"].sigmoid()
 

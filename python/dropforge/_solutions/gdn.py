@@ -1,4 +1,4 @@
-"""The inputs of gdn_prefill and gdn_decode."""
+"""The inputs of gdn_prefill and gdn_decode, which KDA's definitions follow with lower_bound."""
 
 from collections.abc import Callable, Sequence
 from functools import cache

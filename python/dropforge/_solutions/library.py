@@ -17,8 +17,22 @@ def gdn_decode(*arguments: Any) -> None:
     gdn.decode(**_options(Inputs(*inputs)), out=out, final_state=new_state)
 
 
-def _options(x: Inputs) -> dict[str, Any]:
+def kda_prefill(*arguments: Any) -> None:
+    *inputs, lower_bound, out, new_state = arguments
+    x, offsets = of_prefill(inputs)
+    gdn.prefill(**_options(x, lower_bound), offsets=offsets, out=out, final_state=new_state)
+
+
+def kda_decode(*arguments: Any) -> None:
+    *inputs, lower_bound, out, new_state = arguments
+    gdn.decode(**_options(Inputs(*inputs), lower_bound), out=out, final_state=new_state)
+
+
+def _options(x: Inputs, lower_bound: float = 0.0) -> dict[str, Any]:
     options = x._asdict()
-    if options.pop("raw_gates"):
-        return options | {"decay_form": "raw", "beta_form": "sigmoid"}
-    return options | {"a_log": None, "dt_bias": None}
+    if not options.pop("raw_gates"):
+        return options | {"a_log": None, "dt_bias": None}
+    options |= {"decay_form": "raw", "beta_form": "sigmoid"}
+    if lower_bound:
+        options |= {"decay_form": "bounded", "lower_bound": lower_bound}
+    return options
