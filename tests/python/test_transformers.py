@@ -6,6 +6,7 @@ import math
 import sys
 from importlib import import_module
 from importlib.util import module_from_spec
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -29,7 +30,7 @@ VOCABULARY = 97
 FP32 = 1e-4  # between two fp32 runs of a whole model, for each token's logits
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
-can_crop = pytest.mark.skipif(RELEASE < (5, 26), reason="transformers cannot crop these caches")
+can_crop = pytest.mark.skipif(RELEASE < (5, 25), reason="transformers cannot crop these caches")
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
@@ -388,6 +389,29 @@ def test_gradients_go_to_transformers_with_one_line(caplog, calls):
     [line] = our_lines(caplog)
     assert "gradients" in line
     assert not calls
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"seq_idx": torch.zeros(2, 5, dtype=torch.int32)}, "seq_idx"),
+        ({"cu_seq_lens_q": offsets_of([5, 5], "cpu")}, "several rows"),
+        ({"cache": SimpleNamespace(layers=[object()])}, "its cache"),
+        ({"hidden_states": torch.zeros(2, 5, 64, dtype=torch.float64)}, "float64"),
+    ],
+)
+def test_other_calls_go_to_the_forward_that_was_there(caplog, changes, reason):
+    layer = build().model.layers[0].linear_attn
+    layer.forward = theirs = lambda x, cache, mask, **rest: dict(
+        hidden_states=x, cache=cache, **rest
+    )
+    assert fused.enable(layer)
+    args = {"hidden_states": torch.zeros(2, 5, 64), "cache": None} | changes
+    assert layer(**args) == layer(**args) == args
+    [line] = our_lines(caplog)
+    assert reason in line
+    fused.disable(layer)
+    assert layer.forward is theirs
 
 
 def with_another_norm():
