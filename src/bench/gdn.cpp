@@ -1,13 +1,12 @@
 #include "bench/gdn.h"
 
-#include <algorithm>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "bench/contest.h"
-#include "bench/random.h"
+#include "bench/gdn_heads.h"
 #include "core/dtype.h"
 #include "dropforge/gdn.h"
 #include "gdn/args.h"
@@ -25,8 +24,6 @@ struct Form {
 
   [[nodiscard]] const char* out() const { return flashinfer ? "output" : "out"; }
 };
-
-using Heads = std::vector<std::pair<int, int>>;  // (sequence, value head)
 
 gdn::Args args_of(Form form, const Arguments& x) {
   gdn::Args args{
@@ -85,13 +82,6 @@ gdn::Params params_of(Form form, const Arguments& x) {
   return p;
 }
 
-double bytes_of(const std::optional<Tensor>& tensor) {
-  if (!tensor) return 0;
-  double bytes = dtype_size(tensor->dtype);
-  for (int axis = 0; axis < tensor->rank; ++axis) bytes *= tensor->shape[axis];
-  return bytes;
-}
-
 template <Form kForm>
 Cost cost(const Arguments& x) {
   const gdn::Params p = params_of(kForm, x);
@@ -132,44 +122,6 @@ bool tensor_cores(const Arguments& x, const Hardware* hardware, Backend backend)
   if (!kForm.prefill || p.dtype == DType::kFloat32) return false;
   return hardware == nullptr || (hardware->compute_capability == 90 && backend == Backend::kAuto &&
                                  p.key_size == 128 && p.value_size == 128);
-}
-
-int length_of(const gdn::Params& p, int n) {
-  return gdn::offset_at(p, n + 1) - gdn::offset_at(p, n);
-}
-
-/// The (sequence, value head) pairs to check: the first and last head of the first, last, longest
-/// and shortest sequence, then seeded picks until the reference has enough to do.
-Heads sample_heads(const gdn::Params& p, std::uint64_t seed) {
-  constexpr std::size_t kLeastHeads = 16;
-  constexpr std::int64_t kTokenBudget = 1 << 16;
-  constexpr int kTokensPerState = 32;  // Reading and comparing a state takes as long as these.
-  if (p.sequences == 0) return {};
-
-  std::vector<int> lengths(p.sequences);
-  for (int n = 0; n < p.sequences; ++n) lengths[n] = length_of(p, n);
-  const auto [shortest, longest] = std::minmax_element(lengths.begin(), lengths.end());
-
-  std::set<std::pair<int, int>> heads;
-  std::int64_t tokens = 0;
-  const auto add = [&](int n, int head) {
-    if (heads.emplace(n, head).second) tokens += lengths[n] + kTokensPerState;
-  };
-  for (const auto sequence : {lengths.begin(), lengths.end() - 1, longest, shortest}) {
-    for (const int head : {0, p.value_heads - 1}) add(sequence - lengths.begin(), head);
-  }
-  const RandomStream random(seed, "heads");
-  const std::size_t all = lengths.size() * p.value_heads;
-  for (std::uint64_t i = 0; heads.size() < all; ++i) {
-    if (heads.size() >= kLeastHeads && tokens >= kTokenBudget) break;
-    const std::uint64_t pick = random.bits(i) % all;
-    add(pick / p.value_heads, pick % p.value_heads);
-  }
-  return {heads.begin(), heads.end()};
-}
-
-std::string label_of(int n, int head) {
-  return "sequence " + std::to_string(n) + ", head " + std::to_string(head);
 }
 
 Group state_of(const gdn::Params& p, int n, int head) {
@@ -230,11 +182,7 @@ Groups groups_of(Form form, const gdn::Params& p, const Heads& heads, bool solve
 template <Form kForm>
 Groups groups(const Arguments& x) {
   const gdn::Params p = params_of(kForm, x);
-  Heads heads;
-  for (int n = 0; n < p.sequences; ++n) {
-    for (int head = 0; head < p.value_heads; ++head) heads.emplace_back(n, head);
-  }
-  return groups_of(kForm, p, heads, /*solve=*/false);
+  return groups_of(kForm, p, every_head(p), /*solve=*/false);
 }
 
 template <Form kForm>

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench/gdn.h"
+#include "bench/gdn_verify.h"
 #include "core/dtype.h"
 #include "dropforge/error.h"
 
@@ -60,6 +61,11 @@ double Arguments::scalar(const std::string& name) const {
   return value.is_number() ? value.get<double>() : value == true;
 }
 
-const Operator* find_operator(std::string_view definition) { return find_gdn(definition); }
+const Operator* find_operator(std::string_view definition) {
+  for (const auto find : {find_gdn, find_gdn_verify}) {
+    if (const Operator* found = find(definition)) return found;
+  }
+  return nullptr;
+}
 
 }  // namespace dropforge::bench

@@ -56,6 +56,18 @@ def _fused_gates(x: Inputs, lower_bound: float) -> dict[str, Any]:
     }
 
 
+def gdn_decode_tokens(*arguments: Any) -> Call:
+    x = Inputs(*arguments).activated()
+    return partial(
+        fused_recurrent_gated_delta_rule,
+        **{name: getattr(x, name) for name in ("q", "k", "v", "g", "beta", "scale")},
+        initial_state=x.state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=x.l2_norm,
+        state_v_first=True,
+    )
+
+
 def _bind(function: Callable[..., Any], x: Inputs, *, batch_axis: int, v_first: bool) -> Call:
     run = partial(
         function,
