@@ -2,7 +2,6 @@
 
 #include <array>
 #include <initializer_list>
-#include <new>
 #include <vector>
 
 #include "core/dtype.h"
@@ -131,23 +130,12 @@ class Binder {
 
     const Shape& bias = *inputs_[kDtBias]->shape;
     const bool bias_per_key = bias.size() == 2 || bias.front().size != value_heads_;
-    if (attributes_.gate_activation == GateActivation::kSoftplus) {
-      args.decay_form = gdn::DecayForm::kRaw;
-      args.a_log = input(kALog, {value_heads_});
-      args.dt_bias =
-          bias_per_key ? input(kDtBias, {value_heads_, key_size_}) : input(kDtBias, {value_heads_});
-      return;
-    }
-    call_.bounded_gate = {.raw = data_[kDecay],
-                          .dtype = dtype(kDecay),
-                          .a_log = static_cast<const float*>(data_[kALog]),
-                          .dt_bias = static_cast<const float*>(data_[kDtBias]),
-                          .bias_per_key = bias_per_key,
-                          .lower_bound = attributes_.gate_lower_bound,
-                          .tokens = tokens_,
-                          .heads = value_heads_,
-                          .keys = per_key ? key_size_ : 1};
-    args.g->dtype = DType::kFloat32;
+    const bool bounded = attributes_.gate_activation == GateActivation::kBounded;
+    args.decay_form = bounded ? gdn::DecayForm::kBounded : gdn::DecayForm::kRaw;
+    args.lower_bound = attributes_.gate_lower_bound;
+    args.a_log = input(kALog, {value_heads_});
+    args.dt_bias =
+        bias_per_key ? input(kDtBias, {value_heads_, key_size_}) : input(kDtBias, {value_heads_});
   }
 
   void bind_states() {
@@ -193,19 +181,6 @@ class Binder {
   std::int64_t value_size_;
 };
 
-/// Null on the CPU. The function came in 1.28, after the headers that conda-forge has, so it is
-/// found by its place in the table, which only ever grows at the end.
-OrtSyncStream* stream_of(const OrtKernelContext* context) {
-  using Function = OrtStatus* (*)(const OrtKernelContext*, OrtSyncStream**);
-  constexpr std::size_t kPlace = 423;
-#if ORT_API_VERSION >= 28
-  static_assert(offsetof(OrtApi, KernelContext_GetSyncStream) == kPlace * sizeof(Function));
-#endif
-  OrtSyncStream* stream = nullptr;
-  check(reinterpret_cast<const Function*>(api)[kPlace](context, &stream));
-  return stream;
-}
-
 }  // namespace
 
 Provider::Provider(const OrtKernelInfo* node, Device::Kind kind)
@@ -218,19 +193,6 @@ Provider::Provider(const OrtKernelInfo* node, Device::Kind kind)
 
 Call bind_call(OrtKernelContext* context, const Attributes& attributes, const Provider& provider) {
   return Binder(context, attributes, provider).bind();
-}
-
-// A full arena throws. Inside KernelContext_GetScratchBuffer that would end the process.
-Scratch::Scratch(const Call& call, std::size_t bytes) : allocator_(call.allocator) {
-  if (bytes == 0) return;
-  OrtSyncStream* const stream = stream_of(call.context);
-  data_ = stream != nullptr ? allocator_->AllocOnStream(allocator_, bytes, stream)
-                            : allocator_->Alloc(allocator_, bytes);
-  if (data_ == nullptr) throw std::bad_alloc();
-}
-
-Scratch::~Scratch() {
-  if (data_ != nullptr) allocator_->Free(allocator_, data_);
 }
 
 }  // namespace dropforge::ort

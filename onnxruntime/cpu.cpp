@@ -4,7 +4,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -164,29 +163,11 @@ void run_share(gdn::Args args, const Share& share) {
   gdn::prefill(args);
 }
 
-void activate_token(const BoundedGate& gate, std::int64_t token, float* log_decay) {
-  std::int64_t i = token * gate.heads * gate.keys;
-  for (std::int64_t head = 0; head < gate.heads; ++head) {
-    const float rate = std::exp(gate.a_log[head]);
-    for (std::int64_t key = 0; key < gate.keys; ++key, ++i) {
-      log_decay[i] = gate.log_decay(load_float(gate.raw, gate.dtype, i), rate, head, key);
-    }
-  }
-}
-
 }  // namespace
 
 void run_on_cpu(Call& call) {
   const std::vector<Share> shares = shares_of(call);
   std::ranges::fill(call.state_update, 0.0F);
-
-  const std::optional<BoundedGate>& gate = call.bounded_gate;
-  const Scratch log_decay(call, gate ? gate->size() * sizeof(float) : 0);
-  if (gate) {
-    call.args.g->data = log_decay.as<float>();
-    parallel_for(call.context, gate->tokens,
-                 [&](std::int64_t token) { activate_token(*gate, token, log_decay.as<float>()); });
-  }
   parallel_for(call.context, shares.size(),
                [&](std::size_t i) { run_share(call.args, shares[i]); });
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <optional>
 
 #include "api.h"
@@ -12,6 +13,47 @@
 
 namespace dropforge::ort {
 namespace {
+
+/// The function came in 1.28, after the headers that conda-forge has, so it is
+/// found by its place in the table, which only ever grows at the end.
+OrtSyncStream* stream_of(const OrtKernelContext* context) {
+  using Function = OrtStatus* (*)(const OrtKernelContext*, OrtSyncStream**);
+  constexpr std::size_t kPlace = 423;
+#if ORT_API_VERSION >= 28
+  static_assert(offsetof(OrtApi, KernelContext_GetSyncStream) == kPlace * sizeof(Function));
+#endif
+  OrtSyncStream* stream = nullptr;
+  check(reinterpret_cast<const Function*>(api)[kPlace](context, &stream));
+  return stream;
+}
+
+/// Memory from the session's arena. It belongs to the node's stream, so it may be given back as
+/// soon as the kernels that use it are queued.
+class Scratch {
+ public:
+  // A full arena throws. Inside KernelContext_GetScratchBuffer that would end the process.
+  Scratch(const Call& call, std::size_t bytes) : allocator_(call.allocator) {
+    if (bytes == 0) return;
+    OrtSyncStream* const stream = stream_of(call.context);
+    data_ = stream != nullptr ? allocator_->AllocOnStream(allocator_, bytes, stream)
+                              : allocator_->Alloc(allocator_, bytes);
+    if (data_ == nullptr) throw std::bad_alloc();
+  }
+  ~Scratch() {
+    if (data_ != nullptr) allocator_->Free(allocator_, data_);
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  template <class Element>
+  [[nodiscard]] Element* as() const {
+    return static_cast<Element*>(data_);
+  }
+
+ private:
+  OrtAllocator* allocator_;
+  void* data_ = nullptr;
+};
 
 /// Turns the token axis [T] into [sequences, T / sequences].
 void split_tokens(Tensor& t, std::int64_t sequences) {
@@ -36,13 +78,6 @@ void run_on_cuda(Call& call) {
   if (!call.state_update.empty()) {
     check_cuda(cudaMemsetAsync(call.state_update.data(), 0, call.state_update.size_bytes(), stream),
                "zeroing state_update");
-  }
-
-  const std::optional<BoundedGate>& gate = call.bounded_gate;
-  const Scratch log_decay(call, gate ? gate->size() * sizeof(float) : 0);
-  if (gate) {
-    activate_gate(*gate, log_decay.as<float>(), device, stream);
-    args.g->data = log_decay.as<float>();
   }
 
   // The operator takes a sequence with bad offsets for padding, and would not write its state.

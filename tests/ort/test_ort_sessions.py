@@ -135,7 +135,7 @@ def test_a_stack_of_128_kib_is_enough():
         threading.stack_size(usual)
 
 
-def test_scratch_is_the_providers_wherever_the_inputs_lie():
+def test_the_device_is_the_providers_wherever_the_inputs_lie():
     """Memory of "CPU 1", like pinned memory, reaches the node uncopied, but is not its arena's."""
     node = Node.random(gate_activation="kda")
     session = session_of(node.model())
@@ -150,7 +150,7 @@ def test_scratch_is_the_providers_wherever_the_inputs_lie():
     )
 
 
-def test_an_arena_too_small_for_the_scratch_is_an_error():
+def test_the_cpu_needs_no_scratch_from_the_arena():
     arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     onnxruntime.create_and_register_allocator(
         onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT),
@@ -159,15 +159,10 @@ def test_an_arena_too_small_for_the_scratch_is_an_error():
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(library_path())
     options.add_session_config_entry("session.use_env_allocators", "1")
-    small, large = (
-        Node.random((tokens,), sizes=(128, 1), per_key=True, gate_activation="kda")
-        for tokens in (4, 1024)
-    )
-    model = small.model(lambda name, shape: [None] * len(shape))
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[CPU])
-    with pytest.raises(Exception, match=f"GatedDeltaNet.* requested bytes of {2 << 20}"):
-        session.run(None, large.inputs)
-    assert_close(small.run(session, small.expected()), small.expected())
+    node = Node.random((1024,), sizes=(128, 1), per_key=True, gate_activation="kda")  # 2 MiB of g
+    model = node.model().SerializeToString()
+    session = onnxruntime.InferenceSession(model, options, providers=[CPU])
+    assert_close(node.run(session, node.expected()), node.expected())
 
 
 def test_a_run_starts_no_threads_and_leaves_openmp_as_it_was():
