@@ -1,0 +1,203 @@
+"""The convolution and recurrence functions behind vLLM 0.35's Gated DeltaNet layers.
+
+Slot 0 is vLLM's null block: a row that names it touches no state, and its output becomes zero.
+"""
+
+import torch
+from torch import Tensor
+
+from dropforge import gdn, gdn_layer
+from dropforge.compat._options import refuse
+
+__all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "fused_recurrent_gated_delta_rule_packed_decode",
+    "fused_sigmoid_gating_delta_rule_update",
+]
+
+_NULL_BLOCK = 0
+
+
+def fused_sigmoid_gating_delta_rule_update(
+    A_log: Tensor,  # noqa: N803
+    a: Tensor,
+    b: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    inplace_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    is_kda: bool = False,
+    beta_scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output [B, T, HV, V] and the pool.
+
+    Sequence n starts from the slot in column `num_accepted_tokens[n] - 1` of its row of
+    `ssm_state_indices`, or else in column 0. The state after token t goes to the slot in column t.
+    """
+    refuse(
+        beta=beta != 1,
+        threshold=threshold != 20,
+        inplace_final_state=not inplace_final_state,
+        beta_scale=beta_scale not in (1, 2),
+    )
+    if initial_state is None or ssm_state_indices is None:
+        name = "initial_state" if initial_state is None else "ssm_state_indices"
+        raise ValueError(f"{name}: expected a tensor, got None")
+    if cu_seqlens is not None and len(q) != 1:
+        raise ValueError(f"q: expected a batch size of 1 with cu_seqlens, got {len(q)}")
+    count = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
+    slots = ssm_state_indices[:count]
+    if slots.dim() == 1:
+        if q.shape[0] * q.shape[1] > count:
+            raise ValueError("ssm_state_indices: expected a slot for each token, got one a row")
+        slots = slots[:, None]
+    accepted = None if num_accepted_tokens is None else num_accepted_tokens[:count]
+    heads = v.shape[:-1]
+    gates = (*heads, k.shape[-1]) if is_kda else heads
+    out = gdn.verify(
+        q,
+        k,
+        v,
+        g=a.reshape(gates),
+        beta=b.reshape(heads),
+        a_log=A_log.flatten(),
+        dt_bias=dt_bias.reshape(gates[2:]),
+        offsets=cu_seqlens,
+        state=initial_state,
+        state_indices=slots[:, 0] if accepted is None else None,
+        decay_form="raw",
+        beta_form="sigmoid" if beta_scale == 1 else "twice_sigmoid",
+        scale=scale,
+        l2_norm=use_qk_l2norm_in_kernel,
+        update_state=False,
+        null_slot=_NULL_BLOCK,
+        drafts=gdn.Drafts(slots=slots, accepted=accepted),
+    )
+    return out, initial_state
+
+
+def fused_recurrent_gated_delta_rule_packed_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,  # noqa: N803
+    dt_bias: Tensor,
+    scale: float,
+    initial_state: Tensor,
+    out: Tensor,
+    ssm_state_indices: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Advances each row's slot by one token, and returns `out` [B, 1, HV, V] and the pool."""
+    if out.dim() != 4 or out.shape[1] != 1:
+        raise ValueError(f"out: expected [B, 1, HV, V], got {[*out.shape]}")
+    gdn.decode(
+        qkv=mixed_qkv,
+        out=out[:, 0],
+        g=a,
+        beta=b,
+        a_log=A_log,
+        dt_bias=dt_bias,
+        state=initial_state,
+        state_indices=ssm_state_indices,
+        decay_form="raw",
+        beta_form="sigmoid",
+        scale=scale,
+        l2_norm=use_qk_l2norm_in_kernel,
+        null_slot=_NULL_BLOCK,
+    )
+    return out, initial_state
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    conv_states: Tensor,
+    query_start_loc: Tensor,
+    cache_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    activation: bool | str | None = "silu",
+    pad_slot_id: int = -1,
+    null_block_id: int | None = _NULL_BLOCK,
+    metadata: object = None,
+    validate_data: bool = False,
+) -> Tensor:
+    """Convolves the sequences packed in x [C, T] into a new tensor of the same layout.
+
+    Without `has_initial_state` none has a history. `metadata` only lays out vLLM's launch, and
+    arguments are always validated.
+    """
+    refuse(pad_slot_id=pad_slot_id >= 0 and pad_slot_id != null_block_id)
+    if has_initial_state is None:
+        has_initial_state = x.new_zeros(len(query_start_loc) - 1, dtype=torch.bool)
+    return gdn_layer.causal_conv(
+        x.T,
+        gdn_layer.Conv(weight, conv_states, bias, _activation(activation)),
+        out=torch.empty_like(x).T,
+        offsets=query_start_loc,
+        state_indices=cache_indices,
+        has_initial_state=has_initial_state,
+        null_slot=_null_slot(cache_indices, null_block_id),
+    ).T
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: bool | str | None = None,
+    conv_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    query_start_loc: Tensor | None = None,
+    max_query_len: int = -1,
+    null_block_id: int | None = _NULL_BLOCK,
+    validate_data: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Convolves a few tokens of each sequence into `out`, which is x itself by default.
+
+    x is [B, C] or [B, C, S], or [T, C] with `query_start_loc`. `max_query_len` is not needed.
+    """
+    if out is None:
+        out = x
+    if query_start_loc is None:
+        count = len(x)
+        source, target = (t[:, None] if t.dim() == 2 else t.mT for t in (x, out))
+    elif conv_state_indices is None:
+        raise ValueError("conv_state_indices: expected a tensor with query_start_loc, got None")
+    else:
+        count = len(conv_state_indices)
+        source, target, query_start_loc = x, out, query_start_loc[: count + 1]
+    accepted = None if num_accepted_tokens is None else num_accepted_tokens[:count]
+    gdn_layer.causal_conv(
+        source,
+        gdn_layer.Conv(weight, conv_state, bias, _activation(activation)),
+        out=target,
+        offsets=query_start_loc,
+        state_indices=conv_state_indices,
+        null_slot=_null_slot(conv_state_indices, null_block_id),
+        drafts=None if accepted is None else gdn.Drafts(accepted=accepted),
+    )
+    return out
+
+
+def _activation(name: bool | str | None) -> gdn_layer.Activation:
+    if name not in (None, False, True, "silu", "swish"):
+        raise ValueError(f"activation: expected None, 'silu' or 'swish', got {name!r}")
+    return "silu" if name else "none"
+
+
+def _null_slot(indices: Tensor | None, null_block_id: int | None) -> int:
+    return -1 if indices is None or null_block_id is None else null_block_id

@@ -1,0 +1,45 @@
+"""What the engines' plugins share: the switch, the versions, and the one line that they log.
+
+An engine loads this in each of its processes even when the switch is off, so it imports little.
+"""
+
+import functools
+import logging
+import os
+from dataclasses import dataclass
+from importlib import metadata
+
+SWITCH = "DROPFORGE_PLUGIN"
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`version` is exact, because a plugin leans on classes that change with every release."""
+
+    name: str
+    version: str
+
+    def is_switched_on(self) -> bool:
+        value = os.environ.get(SWITCH) or "0"
+        if value == "0":
+            return False
+        if value != "1":
+            return self.accepts(f"{SWITCH} must be 0 or 1, not {value!r}")
+        installed = metadata.version(self.name)
+        if installed.partition("+")[0] != self.version:
+            return self.accepts(f"it supports {self.name} {self.version}, not {installed}")
+        return True
+
+    def accepts(self, obstacle: str | None) -> bool:
+        """Whether there is no obstacle. Logs the outcome, once for all of a model's layers."""
+        _log(self.name, obstacle)
+        return obstacle is None
+
+
+@functools.cache
+def _log(engine: str, obstacle: str | None) -> None:
+    logger = logging.getLogger(f"{engine.lower()}.dropforge")  # under the engine's own handlers
+    if obstacle is None:
+        logger.info("Dropforge runs the Gated DeltaNet layers")
+    else:
+        logger.warning("Dropforge leaves %s's kernels in place: %s", engine, obstacle)

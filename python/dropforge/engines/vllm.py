@@ -1,0 +1,11 @@
+"""The entry point that vLLM finds in the group `vllm.general_plugins`."""
+
+from dropforge.engines._plugin import Engine
+
+VLLM = Engine("vLLM", "0.35.0")
+
+
+def register() -> None:
+    if VLLM.is_switched_on():
+        # vLLM's own decorator registers the class, and an import runs it only once.
+        from dropforge.engines import vllm_layer  # noqa: F401

@@ -1,0 +1,162 @@
+"""compat.vllm beside vLLM's own kernels, on the same arguments."""
+
+import inspect
+
+import pytest
+import torch
+from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.third_party.flash_linear_attention import ops
+
+from dropforge.compat import vllm as compat
+from interpreter import interpreting
+
+H, HV, K, V, C, SLOTS = 1, 2, 32, 16, 24, 8
+RECURRENT = "fused_sigmoid_gating_delta_rule_update"
+
+
+def theirs(name):
+    return getattr(causal_conv1d if name.startswith("causal") else ops, name)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def agree(name, args, live=slice(None)):
+    """`live` picks the output that vLLM defines. Arguments must end up alike, pools included."""
+    copy = {key: x.clone() if isinstance(x, torch.Tensor) else x for key, x in args.items()}
+    with interpreting():
+        expected = theirs(name)(**copy)
+    actual = getattr(compat, name)(**args)
+    if isinstance(expected, tuple):
+        assert actual[1] is args["initial_state"]
+        actual, expected = actual[0], expected[0]
+    assert actual.stride() == expected.stride()
+    torch.testing.assert_close(actual[live], expected[live])
+    for key in args.keys() - {"x", "out"}:
+        if isinstance(args[key], torch.Tensor):
+            torch.testing.assert_close(args[key], copy[key], msg=key)
+    return actual
+
+
+@pytest.mark.parametrize("name", compat.__all__)
+def test_signature(name):
+    def described(function):
+        return [
+            (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
+        ]
+
+    assert described(getattr(compat, name)) == described(theirs(name))
+
+
+def recurrent(batch, length, **options):
+    b, a = torch.randn(batch * length, 2 * HV).chunk(2, dim=1)
+    q, k = torch.randn(2, batch, length, H, K) / K**0.5
+    return {
+        **{"A_log": -torch.rand(HV), "a": a, "b": b, "dt_bias": torch.randn(HV), "q": q, "k": k},
+        "v": torch.randn(batch, length, HV, V),
+        "initial_state": torch.randn(SLOTS, HV, V, K),
+        **options,
+    }
+
+
+def test_decode_with_a_null_row():
+    args = recurrent(1, 3, cu_seqlens=ints(0, 1, 2, 3), ssm_state_indices=ints(5, 2, 0, 7))
+    out = agree(RECURRENT, args | {"use_qk_l2norm_in_kernel": True}, (0, slice(2)))
+    assert not out[0, 2].any()
+
+
+def test_ragged_drafts_start_from_the_accepted_slot():
+    slots = ints([1, 2, 3], [6, 0, 4], [0, 0, 0])
+    args = recurrent(1, 5, cu_seqlens=ints(0, 3, 5, 5), ssm_state_indices=slots)
+    agree(RECURRENT, args | {"num_accepted_tokens": ints(2, 3, 1), "beta_scale": 2.0})
+
+
+def test_a_dense_batch_starts_from_its_first_slots():
+    agree(RECURRENT, recurrent(2, 2, ssm_state_indices=ints([3, 1], [2, 7]), scale=0.3))
+
+
+def test_a_decay_for_each_key():
+    gates = {"a": torch.randn(2, HV * K), "dt_bias": torch.randn(HV * K), "is_kda": True}
+    agree(RECURRENT, recurrent(2, 1, ssm_state_indices=ints(3, 1), **gates))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"beta": 2.0},
+        {"threshold": 10.0},
+        {"inplace_final_state": False},
+        {"beta_scale": 1.5},
+        {"initial_state": None},
+        {"ssm_state_indices": None},
+        {"ssm_state_indices": ints(1)},
+    ],
+)
+def test_an_option_that_is_not_honoured_is_named(option):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))}: "):
+        getattr(compat, RECURRENT)(**recurrent(1, 2, ssm_state_indices=ints([1, 2])) | option)
+
+
+def test_packed_decode():
+    args = recurrent(3, 1, ssm_state_indices=ints(4, 0, 1), use_qk_l2norm_in_kernel=True)
+    args["mixed_qkv"] = torch.cat([args.pop(name).flatten(1) for name in "qkv"], dim=1)
+    args |= {"scale": 0.25, "out": torch.full((3, 1, HV, V), torch.nan)}
+    assert agree("fused_recurrent_gated_delta_rule_packed_decode", args) is args["out"]
+
+
+def pool(length):
+    return torch.randn(SLOTS, length, C).mT
+
+
+@pytest.mark.parametrize(("activation", "width"), [("silu", 4), (None, 2), (True, 7)])
+def test_convolving_prompts(activation, width):
+    args = {
+        "x": torch.randn(14, C).T,
+        "weight": torch.randn(C, width),
+        "bias": torch.randn(C),
+        "conv_states": pool(width + 1),
+        "query_start_loc": ints(0, 9, 10, 12, 14),
+        "cache_indices": ints(3, 5, 1, 0),
+        "has_initial_state": torch.tensor([True, True, False, True]),
+        "activation": activation,
+    }
+    agree("causal_conv1d_fn", args, (slice(None), slice(12)))
+
+
+UPDATES = {
+    "one_token": ((3, C), {"conv_state_indices": ints(2, 7, 1), "activation": "silu"}),
+    "several_tokens": ((2, C, 3), {"conv_state_indices": ints(4, 1), "bias": torch.ones(C)}),
+    "no_null_block": ((2, C), {"conv_state_indices": ints(0, 1), "null_block_id": None}),
+    "dense_drafts": (
+        (2, C, 3),
+        {"conv_state_indices": ints(4, 1), "num_accepted_tokens": ints(3, 1)},
+    ),
+    "ragged_drafts": (
+        (5, C),
+        {
+            "conv_state_indices": ints(6, 2, 0),
+            "num_accepted_tokens": ints(2, 3, 1, 1),
+            "query_start_loc": ints(0, 3, 5, 5, 5),
+            "max_query_len": 3,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UPDATES)
+@pytest.mark.parametrize("in_place", [True, False])
+def test_convolving_a_few_tokens(case, in_place):
+    shape, options = UPDATES[case]
+    args = {"x": torch.randn(shape), "conv_state": pool(5), "weight": torch.randn(C, 4), **options}
+    if not in_place:
+        args["out"] = torch.full(shape, torch.nan)
+    assert agree("causal_conv1d_update", args) is args.get("out", args["x"])
+
+
+def test_convolution_options_that_are_not_honoured_are_named():
+    x, weight = torch.randn(2, C), torch.randn(C, 4)
+    with pytest.raises(ValueError, match=r"^activation: "):
+        compat.causal_conv1d_update(x, pool(3), weight, activation="gelu")
+    with pytest.raises(ValueError, match=r"^pad_slot_id: "):
+        compat.causal_conv1d_fn(x.T, weight, None, pool(3), ints(0, 2), pad_slot_id=3)
