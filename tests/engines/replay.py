@@ -1,7 +1,7 @@
 """Records the plugins' calls, and replays them where the engines are not installed.
 
     make test-engines ARGS="--record calls"
-    python tests/engines/replay.py calls
+    python tests/engines/replay.py calls/*
 
 A recording keeps each tensor's place in its storage, and what the engine wrote between calls. On a
 GPU, calls of one shape share a CUDA graph, as in the engines, and the pools stay there from call to
@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dropforge import gdn
 from dropforge.gdn_layer import layer
 
+PAGE = 256
 BOUND = 8e-3 + 3e-3  # of the tensor cores and of the CPU's rounded result, each against fp64
 
 
@@ -34,37 +35,57 @@ class View:
 @dataclass
 class Call:
     arguments: tuple  # positional and named, with a View for each tensor
-    writes: dict  # by storage: its size, and the runs of bytes written since it was last seen
+    writes: dict  # by storage
 
 
-def _bytes(tensor):
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+@dataclass
+class Writes:
+    """The pages of a storage that have changed since it was last seen, or differ from `fill`."""
+
+    size: int
+    fill: int
+    pages: torch.Tensor
+    data: torch.Tensor
+
+    @classmethod
+    def since(cls, old, now):
+        fill = int(now[-1, 0])
+        pages = (now != (fill if old is None else old)).any(1).nonzero()[:, 0]
+        return cls(len(now), fill, pages, now[pages])
+
+    def apply(self, storages, key, device):
+        if key not in storages:
+            storages[key] = torch.full(
+                [self.size * PAGE], self.fill, dtype=torch.uint8, device=device
+            )
+        storages[key].view(-1, PAGE)[self.pages.to(device)] = self.data.to(device)
+
+
+def _pages(storage):
+    data = torch.empty(0, dtype=torch.uint8).set_(storage)
+    return torch.cat([data, data.new_zeros(-len(data) % PAGE)]).view(-1, PAGE)
 
 
 class Recorder:
     def __init__(self, function):
-        self.function, self.calls = function, []
-        self.seen = {}  # Holding every storage keeps addresses from being used twice.
+        self.function, self.calls, self.seen = function, [], {}
+        self.held = {}  # so that no address is used twice
 
     def __call__(self, *args, **kwargs):
         live = {}
 
         def describe(x):
-            address = x.untyped_storage().data_ptr()
-            live[address] = _bytes(x)
-            return View(address, x.dtype, (x.shape, x.stride(), x.storage_offset()))
+            storage = x.untyped_storage()
+            live[storage.data_ptr()] = storage
+            return View(storage.data_ptr(), x.dtype, (x.shape, x.stride(), x.storage_offset()))
 
         arguments = tree_map_only(torch.Tensor, describe, (args, kwargs))
-        self.calls.append(Call(arguments, {key: self._news(key, x) for key, x in live.items()}))
+        writes = {key: Writes.since(self.seen.get(key), _pages(x)) for key, x in live.items()}
+        self.calls.append(Call(arguments, writes))
         result = self.function(*args, **kwargs)
-        self.seen |= {key: (x, x.clone()) for key, x in live.items()}
+        self.held |= live
+        self.seen |= {key: _pages(x) for key, x in live.items()}
         return result
-
-    def _news(self, key, now, step=4096):
-        if key not in self.seen:
-            return len(now), {0: now.clone()}
-        pairs = enumerate(zip(now.split(step), self.seen[key][1].split(step), strict=True))
-        return len(now), {i * step: x.clone() for i, (x, old) in pairs if not torch.equal(x, old)}
 
 
 def _pools(arguments):
@@ -85,13 +106,6 @@ class _Graphs:
 
     def __init__(self, device):
         self.device, self.pools, self.graphs = device, {}, {}
-
-    def write(self, call, pools):
-        for key in pools:
-            size, runs = call.writes[key]
-            if key not in self.pools:
-                self.pools[key] = torch.empty(size, dtype=torch.uint8, device=self.device)
-            _apply(runs, self.pools[key])
 
     def run(self, call, host, pools):
         views = [x for x in tree_leaves(call.arguments) if isinstance(x, View)]
@@ -118,11 +132,6 @@ class _Graphs:
         return lambda: graph.replay() or out
 
 
-def _apply(runs, storage):
-    for start, data in runs.items():
-        storage[start : start + len(data)] = data
-
-
 def _same(x, y):
     """By head, or by whatever the last two axes hold."""
     return ((x == y) | (x.isnan() & y.isnan())).flatten(-2).all(-1)
@@ -141,9 +150,10 @@ def run(calls, device):
     for number, call in enumerate(calls):
         copied, computed = _pools(call.arguments)
         pools = {view.storage for view in copied + computed}
-        for key, (size, runs) in call.writes.items():
-            _apply(runs, host.setdefault(key, torch.empty(size, dtype=torch.uint8)))
-        graphs.write(call, pools)
+        for key, writes in call.writes.items():
+            writes.apply(host, key, "cpu")
+            if key in pools:
+                writes.apply(graphs.pools, key, device)
         before = [(x.of(host).clone(), x.of(graphs.pools).clone()) for x in computed]
         out = graphs.run(call, host, pools)
         errors = {"out": _error(out, _invoke(call.arguments, host).to(device))}
@@ -160,12 +170,12 @@ def run(calls, device):
     return len(graphs.graphs), worst
 
 
-def main(folder, device="cuda"):
+def main(*paths):
     failures = 0
-    for path in sorted(Path(folder).glob("*.pt")):
+    for path in map(Path, paths):
         calls = torch.load(path, weights_only=False)
         try:
-            graphs, worst = run(calls, device)
+            graphs, worst = run(calls, "cuda")
             print(f"{path.stem}: {len(calls)} calls in {graphs} graphs, worst error {worst:.1e}")
         except (AssertionError, ValueError) as error:
             failures += 1

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from sglang.kernels.ops.attention.fla.chunk import chunk_gated_delta_rule  # type: ignore[import-not-found]
-from sglang.kernels.ops.attention.fla.fused_recurrent import (  # type: ignore[import-not-found]
+from sglang.kernels.ops.attention.fla.chunk import chunk_gated_delta_rule
+from sglang.kernels.ops.attention.fla.fused_recurrent import (
     fused_recurrent_gated_delta_rule_packed_decode,
 )
 from torch import Tensor
