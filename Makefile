@@ -16,6 +16,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 BIN := $(abspath $(VENV))/bin
 OLDEST_ONNXRUNTIME := $(abspath $(VENV))/onnxruntime-1.30
+ENGINES := $(abspath $(VENV))/engines
+PIP_INTO := $(BIN)/pip install --quiet --no-deps --no-compile --target
 PROGRAM ?= $(BIN)/dropforge
 TRACES := $(wildcard dataset/traces/dropforge)
 CHART := $(PROGRAM) report dataset --tag target --hardware 'NVIDIA H200' --solution dropforge --chart
@@ -25,7 +27,7 @@ PACKAGE := pyproject.toml CMakeLists.txt $(shell find cmake include src onnxrunt
 CONFIGURE := cmake -S . -G Ninja -U DROPFORGE_CUDA
 
 .PHONY: bench test docs format setup-bench setup-test build-test \
-        check-format check-types check-tidy check-docs test-cpp test-python
+        check-format check-types check-tidy check-docs test-cpp test-python test-engines
 .NOTPARALLEL:
 
 bench: setup-bench
@@ -33,7 +35,7 @@ bench: setup-bench
 	  cmake --build $(BUILD)/bench --target dropforge_cli
 	$(BUILD)/bench/dropforge bench $(ARGS)
 
-test: check-format check-types check-docs test-cpp test-python check-tidy
+test: check-format check-types check-docs test-cpp test-python test-engines check-tidy
 
 docs: $(PROGRAM)
 	python3 scripts/performance_page.py
@@ -58,7 +60,15 @@ $(BIN)/dropforge: $(VENV)/installed ;
 
 # The oldest release that the custom-operator library takes, beside the current one.
 $(OLDEST_ONNXRUNTIME): | $(VENV)/installed
-	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==1.30.0
+	$(PIP_INTO) $@ onnxruntime==1.30.0
+
+# Each engine has a folder, since SGLang imports vLLM if it can.
+$(ENGINES)/installed: tests/engines/requirements.txt Makefile | $(VENV)/installed
+	rm -rf $(ENGINES)
+	$(PIP_INTO) $(ENGINES)/shared -r $<
+	$(PIP_INTO) $(ENGINES)/vllm vllm==0.35.0 flashinfer-python==0.7.8
+	$(PIP_INTO) $(ENGINES)/sglang sglang==1.0.1
+	touch $@
 
 # Warnings are errors here, which stands in for clang-tidy on the CUDA files.
 build-test: $(VENV)/installed
@@ -89,3 +99,8 @@ test-python: $(VENV)/installed $(OLDEST_ONNXRUNTIME)
 	$(BIN)/pytest
 	PYTHONPATH=$(OLDEST_ONNXRUNTIME) $(BIN)/pytest tests/ort
 	for example in examples/python/*.py; do $(BIN)/python $$example || exit; done
+
+test-engines: $(VENV)/installed $(ENGINES)/installed
+	PYTHONPATH=$(ENGINES)/vllm:$(ENGINES)/shared $(BIN)/pytest tests/engines \
+	  --ignore tests/engines/test_sglang.py $(ARGS)
+	PYTHONPATH=$(ENGINES)/sglang:$(ENGINES)/shared $(BIN)/pytest tests/engines/test_sglang.py $(ARGS)

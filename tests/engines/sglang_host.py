@@ -97,7 +97,7 @@ class Server:
         drafts=0,
         topk=1,
         pool=None,
-        layers=2,
+        layers=1,
         **args,
     ):
         self.settings = get_context().override_server_args(

@@ -20,8 +20,7 @@ def start(monkeypatch):
     servers = []
 
     def start(dtype=torch.bfloat16, **options):
-        # The interpreter, which runs float16, is slow enough with one layer.
-        servers.append(sglang_host.Server(dtype, layers=1 + (dtype != torch.float16), **options))
+        servers.append(sglang_host.Server(dtype, **options))
         return servers[-1]
 
     yield start
@@ -59,7 +58,8 @@ def test_chains(kernels, start, pool):
 
 def test_trees(kernels, start):
     trees = [[0, 0, 0, 1, 1], [0, 0, 1, 2, 3], [0, 0, 0, 0, 2]]
-    speculate(start(kernels, drafts=5, topk=3), trees)
+    layers = 2 if kernels == torch.bfloat16 else 1  # The plugin's second uses the first's parents.
+    speculate(start(kernels, drafts=5, topk=3, layers=layers), trees)
 
 
 @pytest.mark.parametrize("bucket", [0, 144], ids=["eager", "graph"])
@@ -109,7 +109,7 @@ def test_variant(variant, start, calls):
 
 
 def test_only_views_stand_between_sglang_and_the_operator(start):
-    server = start(drafts=4, pool=COMPACT)
+    server = start(drafts=4, pool=COMPACT, layers=2)
     a, b = server.request(), server.request()
     with watching(server.linear, "forward_extend") as work:
         server.extend((a, 70, 64), (b, 3), pad_tokens=1)

@@ -152,7 +152,7 @@ class DropforgeGDNBackend(GDNAttnBackend):
         self, layer: RadixLinearAttention, pools: Any, batch: ForwardBatch, *inputs: Tensor
     ) -> Tensor:
         plan = self.forward_metadata
-        qkv, a, b = (x.unflatten(0, (-1, batch.spec_info.draft_token_num)) for x in inputs)
+        qkv, a, b = (x.view(-1, batch.spec_info.draft_token_num, x.shape[1]) for x in inputs)
         slots = plan.mamba_cache_indices[: len(qkv)]
         rows = utils.select_verify_intermediate_state_indices(
             self.verify_intermediate_state_indices,
