@@ -4,18 +4,13 @@ import inspect
 
 import pytest
 import torch
-from vllm.model_executor.layers.mamba.ops import causal_conv1d
-from vllm.third_party.flash_linear_attention import ops
 
 from dropforge.compat import vllm as compat
 from interpreter import interpreting
+from vllm_host import qwen
 
 H, HV, K, V, C, SLOTS = 1, 2, 32, 16, 24, 8
 RECURRENT = "fused_sigmoid_gating_delta_rule_update"
-
-
-def theirs(name):
-    return getattr(causal_conv1d if name.startswith("causal") else ops, name)
 
 
 def ints(*values):
@@ -26,7 +21,7 @@ def agree(name, args, live=slice(None)):
     """`live` picks the output that vLLM defines. Arguments must end up alike, pools included."""
     copy = {key: x.clone() if isinstance(x, torch.Tensor) else x for key, x in args.items()}
     with interpreting():
-        expected = theirs(name)(**copy)
+        expected = getattr(qwen, name)(**copy)
     actual = getattr(compat, name)(**args)
     if isinstance(expected, tuple):
         assert actual[1] is args["initial_state"]
@@ -46,7 +41,7 @@ def test_signature(name):
             (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
         ]
 
-    assert described(getattr(compat, name)) == described(theirs(name))
+    assert described(getattr(compat, name)) == described(getattr(qwen, name))
 
 
 def recurrent(batch, length, **options):
