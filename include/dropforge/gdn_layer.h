@@ -39,8 +39,8 @@ struct Conv {
 /// The fields after `conv` mean what they do in Args.
 struct ConvArgs {
   Tensor x;  ///< [T, C] or [B, S, C], any strides
-  /// Like x, with strides of its own. It may be x itself, which on CUDA suits only short sequences.
-  /// Rows of padding, and rows that no sequence covers, become zero.
+  /// Like x, with strides of its own. Except for a tree it may be x itself, which on CUDA suits
+  /// only short sequences. Rows of padding, and rows that no sequence covers, become zero.
   Tensor out;
   Conv conv;
 

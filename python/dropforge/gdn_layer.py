@@ -106,8 +106,8 @@ def causal_conv(
 
     Args:
         x: [T, C] or [B, S, C], with any strides. One token for each sequence is [N, 1, C].
-        out: Like x, by default a new contiguous tensor. It may be x itself, which on CUDA suits
-            only short sequences. Rows of padding become zero.
+        out: Like x, by default a new contiguous tensor. Except for a tree it may be x itself,
+            which on CUDA suits only short sequences. Rows of padding become zero.
         checkpoints: Without a pool.
         drafts: Without `slots` or `states`. A token's history follows `parents`. With `accepted`, a
             sequence of S tokens finds its history from column accepted[n] - 1 on, or is padding if

@@ -42,22 +42,26 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   int shared_bytes = 0;
+  unsigned cluster = 1;  ///< blocks along x; more than one needs Hopper
 };
 
 template <class... Parameters>
 void launch(const char* name, void (*kernel)(Parameters...), LaunchShape shape,
             const DeviceFacts& device, Stream stream, const Parameters&... arguments) {
-  cudaLaunchAttribute overlap{};
+  cudaLaunchAttribute attributes[2] = {};
+  auto& [overlap, cluster] = attributes;
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {shape.cluster, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = shape.grid;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
-  config.attrs = &overlap;
+  config.attrs = attributes;
   // Later cards run the compute_80 PTX, which has no wait in it, so they must not overlap.
-  config.numAttrs = device.compute_capability == 90 ? 1 : 0;
+  config.numAttrs = device.compute_capability != 90 ? 0 : shape.cluster > 1 ? 2 : 1;
   void* addresses[] = {const_cast<Parameters*>(&arguments)...};
   check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), addresses), name);
 }

@@ -13,10 +13,10 @@ INSTANTIATE_TEST_SUITE_P(, Conv, testing::Values(Target::kCpu, Target::kCudaAuto
                          testing::PrintToStringParamName());
 
 Spec random_conv(std::uint64_t seed) {
-  Spec spec = random_spec(seed, seed % 4 == 0);
+  Spec spec = random_spec(seed, seed % 2 == 0);
   spec.key_heads = spec.value_heads = 1;
   spec.tokens_last = seed % 3 == 0;
-  spec.in_place = seed % 5 == 0;
+  spec.in_place = seed % 5 == 0 && spec.mode != Mode::kTree;
   return spec;
 }
 

@@ -61,6 +61,7 @@ TEST(Refusals, Conv) {
         "conv.checkpoint_pool: expected none"},
        {Mode::kCheckpoints, [](A& a) { a.checkpoints->pool = a.x; },
         "checkpoints.pool: expected none"},
+       {Mode::kTree, [](A& a) { a.out = a.x; }, "out: expected memory of its own, with drafts"},
        {Mode::kAccepted, [](A& a) { a.drafts->slots = a.offsets; }, "drafts.slots: expected none"},
        {Mode::kWindows,
         [](A& a) {

@@ -12,14 +12,14 @@ using Convolve = std::function<void(const gdn::ConvArgs&)>;
 /// Against the fp64 reference, with histories exact. Padding's inputs are NaN.
 void check_conv(const Spec& spec, Target target, const Convolve& convolve = {});
 
-/// Against the three operators in turn, with the recurrence in fp32. The call runs from a graph, on
-/// a workspace of NaN that is just large enough.
+/// Against the three operators in turn, bit for bit. The call runs from a graph, on a workspace of
+/// NaN that is just large enough.
 void check_layer(const Spec& spec, Target target);
 
 void run_layer(const gdn::LayerArgs& args);
 
-/// Bounds the relative error of each [i, head] of a result, and accepts it.
-void expect_heads_near(const char* name, const Array& got, const Array& right, double bound);
+/// Part of the first axis.
+Tensor rows_of(Tensor t, int first, int count);
 
 /// Whether `got` is `right`, as nearly as fp32 arithmetic on terms of about `size` and then one
 /// rounding to `dtype` allow.

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <cstring>
 
 #include "layer/judge.h"
@@ -53,10 +54,25 @@ TEST_P(Layer, DecodesBeforeAPrefillThatNeedsScratch) {
               GetParam());
 }
 
-Tensor rows_of(Tensor t, int first, int count) {
-  t.data = static_cast<std::byte*>(t.data) + first * t.strides[0] * dtype_size(t.dtype);
-  t.shape[0] = count;
-  return t;
+/// The worst head's relative error, over all tokens or all slots.
+double worst_head(const Array& got, const Array& right) {
+  double worst = 0;
+  for (int head = 0; head < got.shape[1]; ++head) {
+    double error = 0;
+    double size = 0;
+    for (int i = 0; i < got.shape[0]; ++i) {
+      if (got.rank == 4 && right.result({i}) == right.get({i})) continue;  // Another's slot.
+      for (int j = 0; j < got.shape[2]; ++j) {
+        for (int k = 0; k < std::max<std::int64_t>(got.shape[3], 1); ++k) {
+          error += std::pow(got.result({i, head, j, k}) - right.result({i, head, j, k}), 2);
+          size += std::pow(right.result({i, head, j, k}), 2);
+        }
+      }
+    }
+    if (std::isnan(error / size)) return NAN;
+    worst = std::max(worst, std::sqrt(error / size));
+  }
+  return worst;
 }
 
 // hyprstream/hyprstream#1557: a prompt shorter than the history must leave zeros on its left, not
@@ -73,6 +89,7 @@ TEST_P(Layer, AShortPromptAndThenDecodesEqualOnePass) {
       for (Tensor* t : {&*r.qkv, &r.out, &*r.g, &*r.beta, &args.norm->z})
         *t = rows_of(*t, first, count);
       r.offsets.reset();
+      if (prompt == kTokens) r.backend = Backend::kGeneral;
       if (first > 0) {
         r.has_initial_state.reset();
         args.decodes = 1;
@@ -89,8 +106,8 @@ TEST_P(Layer, AShortPromptAndThenDecodesEqualOnePass) {
     const Memory& histories = *once.histories.memory;
     EXPECT_EQ(std::memcmp(histories.result(), steps.histories.memory->result(), histories.bytes()),
               0);
-    expect_heads_near("output", steps.out, once.out, bound);
-    expect_heads_near("state", steps.states, once.states, bound);
+    EXPECT_LE(worst_head(steps.out, once.out), bound);
+    EXPECT_LE(worst_head(steps.states, once.states), bound);
   }
 }
 

@@ -59,6 +59,7 @@ Spec random_spec(std::uint64_t seed, bool tuned) {
   }
   spec.weight_dtype = any_dtype(random);
   spec.history_dtype = any_dtype(random);
+  if (random.one_in(2)) spec.weight_dtype = spec.history_dtype = spec.dtype;
   spec.state_dtype = any_dtype(random);
   spec.index_dtype = random.pick({DType::kInt32, DType::kInt64});
   spec.channels_last = random.one_in(2);

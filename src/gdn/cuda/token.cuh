@@ -5,7 +5,7 @@
 #include "core/elements.cuh"
 #include "gdn/cuda/addressing.cuh"
 #include "gdn/cuda/gates.cuh"
-#include "gdn/schedule.h"
+#include "gdn/workspace.h"
 
 namespace dropforge::gdn::cuda {
 
@@ -49,9 +49,8 @@ __device__ __forceinline__ LaneGates load_lane_gates(const Params& p, int t, int
   return gates;
 }
 
-/// Sets all but v.
-__device__ __forceinline__ void fill_token(const Params& p, Quad<float> q, Quad<float> k,
-                                           const LaneGates& gates, int lane, Token& token) {
+__device__ __forceinline__ void fill_keys(const Params& p, Quad<float> q, Quad<float> k, int lane,
+                                          Token& token) {
   const float q_squares = lane_sum(dot(q, q)), k_squares = lane_sum(dot(k, k));
   const float k_dot_q = lane_sum(dot(k, q));
   const float q_factor = p.scale * norm_factor(p, q_squares);
@@ -60,7 +59,11 @@ __device__ __forceinline__ void fill_token(const Params& p, Quad<float> q, Quad<
   for (float& x : k.at) x *= k_factor;
   token.q[lane] = q;
   token.k[lane] = k;
+  if (lane == 0) token.k_dot_q = k_dot_q * k_factor * q_factor;
+}
 
+__device__ __forceinline__ void fill_gates(const Params& p, const LaneGates& gates, int lane,
+                                           Token& token) {
   Quad<float> decay;
   if (p.g.per_key) {
 #pragma unroll
@@ -71,10 +74,14 @@ __device__ __forceinline__ void fill_token(const Params& p, Quad<float> q, Quad<
   }
   token.decay[lane] = decay;
   const float beta = beta_of(p, gates.head);
-  if (lane == 0) {
-    token.k_dot_q = k_dot_q * k_factor * q_factor;
-    token.beta = beta;
-  }
+  if (lane == 0) token.beta = beta;
+}
+
+/// Sets all but v.
+__device__ __forceinline__ void fill_token(const Params& p, Quad<float> q, Quad<float> k,
+                                           const LaneGates& gates, int lane, Token& token) {
+  fill_keys(p, q, k, lane, token);
+  fill_gates(p, gates, lane, token);
 }
 
 /// Rounds to bf16 or fp16.

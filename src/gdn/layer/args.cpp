@@ -53,7 +53,7 @@ std::int64_t token_stride(const Checker& check, const char* name, const Tensor& 
 Sheets read_vector(const Checker& check, const char* name, const Tensor& t, std::int64_t size) {
   check.floats(name, t);
   check.shape(name, t, {}, {size});
-  return {.data = t.data, .channel_stride = stride_of(t, 0), .dtype = t.dtype};
+  return Sheets::of(t.data, t.dtype, 0, stride_of(t, 0), 0);
 }
 
 /// Fills ConvParams from a Conv, for a batch that has been read already.
@@ -65,10 +65,9 @@ class ConvReader {
   /// `x` is known to be [T, C] or [B, S, C].
   [[nodiscard]] Sheets rows(const char* name, const Tensor& x) const {
     const int axes = x.rank - 1;
-    Sheets view{x.data, stride_of(x, axes - 2), stride_of(x, axes), stride_of(x, axes - 1),
-                x.dtype};
-    if (batch_.offsets.data != nullptr) view.column_stride = token_stride(check_, name, x, axes);
-    return view;
+    const bool packed = batch_.offsets.data != nullptr;
+    return Sheets::of(x.data, x.dtype, stride_of(x, axes - 2), stride_of(x, axes),
+                      packed ? token_stride(check_, name, x, axes) : stride_of(x, axes - 1));
   }
 
   ConvParams read(const char* name, const Tensor& x, const std::optional<Drafts>& drafts,
@@ -96,7 +95,8 @@ class ConvReader {
     check_.shape("conv.weight", weight, {}, {channels, weight.shape[1]});
     p_.channels = static_cast<int>(channels);
     p_.width = static_cast<int>(weight.shape[1]);
-    p_.weight = {weight.data, 0, stride_of(weight, 0), stride_of(weight, 1), weight.dtype};
+    p_.weight =
+        Sheets::of(weight.data, weight.dtype, 0, stride_of(weight, 0), stride_of(weight, 1));
     if (conv_.bias) p_.bias = read_vector(check_, "conv.bias", *conv_.bias, channels);
     p_.activation = read_activation(check_, "conv.activation", conv_.activation);
   }
@@ -137,10 +137,11 @@ class ConvReader {
       distinct.shape[1] = 1;
     }
     check_.writable(kName, distinct);
-    p_.windows = {.first = {t.data, stride_of(t, 0), stride_of(t, 2), stride_of(t, 3), t.dtype},
-                  .token_stride = stride_of(t, 1),
-                  .row_count = t.shape[0],
-                  .tokens = static_cast<int>(t.shape[1])};
+    p_.windows = {
+        .first = Sheets::of(t.data, t.dtype, stride_of(t, 0), stride_of(t, 2), stride_of(t, 3)),
+        .token_bytes = stride_of(t, 1) * dtype_size(t.dtype),
+        .row_count = t.shape[0],
+        .tokens = static_cast<int>(t.shape[1])};
     if (drafts.rows) {
       p_.windows.rows = check_.indices("drafts.rows", *drafts.rows, batch_.sequences);
     } else if (t.shape[0] < batch_.sequences) {
@@ -169,7 +170,7 @@ class ConvReader {
                   describe(shape_of(t)));
     }
     check_.shape(name, t, {}, {slots, p_.channels, t.shape[2]});
-    return {t.data, stride_of(t, 0), stride_of(t, 1), stride_of(t, 2), t.dtype};
+    return Sheets::of(t.data, t.dtype, stride_of(t, 0), stride_of(t, 1), stride_of(t, 2));
   }
 
   const Checker& check_;
@@ -302,8 +303,10 @@ NormParams read_norm(const Checker& check, const char* name, const Tensor& x, co
   };
   NormParams p{.x = rows(name, x), .z = rows("norm.z", norm.z), .out = rows("out", out)};
   check.writable("out", out);
-  p.rows = count_of(check, name, x, x.rank - 1);
-  p.heads = p.rows == 0 || head_axis < 0 ? 1 : x.shape[head_axis];
+  if (count_of(check, name, x, x.rank - 1) > 0) {
+    p.tokens = count_of(check, name, x, token_axes);
+    p.heads = head_axis < 0 ? 1 : static_cast<int>(x.shape[head_axis]);
+  }
   p.size = static_cast<int>(x.shape[x.rank - 1]);
   p.weight = read_vector(check, "norm.weight", norm.weight, p.size);
   p.dtype = x.dtype;
@@ -312,7 +315,7 @@ NormParams read_norm(const Checker& check, const char* name, const Tensor& x, co
   if (!std::isfinite(p.eps) || p.eps < 0) {
     check.fail("norm.eps", "a finite number, at least 0", std::to_string(p.eps));
   }
-  if (p.rows > 0 && p.out.data == p.z.data)
+  if (p.tokens > 0 && p.out.data == p.z.data)
     check.fail("out", "memory of its own", "that of norm.z");
   return p;
 }
@@ -372,6 +375,9 @@ ConvCall validate_conv(const ConvArgs& args) {
   check.shape("out", args.out, shape_of(args.x), {});
   check.writable("out", args.out);
   check_in_place(check, args.x, args.out);
+  if (args.drafts && args.drafts->parents && args.x.data == args.out.data && !is_empty(args.x)) {
+    check.fail("out", "memory of its own, with drafts.parents", "that of x");
+  }
   call.conv.out = reader.rows("out", args.out);
   return call;
 }
@@ -398,8 +404,9 @@ LayerParams validate_layer(const LayerArgs& args) {
   check_decodes(check, args, p.recurrence);
   p.conv = ConvReader(check, args.conv, p.recurrence)
                .read("qkv", *recurrence.qkv, args.drafts, recurrence.checkpoints);
-  p.conv.x.column_stride = p.recurrence.q.token_stride;
-  p.conv.x.sheet_stride = p.recurrence.uniform_length * p.conv.x.column_stride;
+  const Rows& rows = p.recurrence.q;
+  p.conv.x = Sheets::of(rows.data, p.recurrence.dtype,
+                        p.recurrence.uniform_length * rows.token_stride, 1, rows.token_stride);
   // A verify can be padding to the convolution alone.
   p.conv.zeroes_padding = p.phase == Phase::kVerify;
   if (args.norm) p.norm = read_norm(check, "out", recurrence.out, *args.norm, recurrence.out);

@@ -1,12 +1,16 @@
 // What the convolution reads and writes for one sequence, on any device.
 //
 // Inputs have positions: the sequence's tokens count from 0, and its history from -1 down. A
-// backend supplies some `Channels`, which move and combine inputs by position:
+// backend supplies some `Channels`, which hold a window of the latest inputs:
 //
-//   open(x, history)              takes a copy of the history, which is zeros if it has no data
-//   copy(position, to, column)    stores one input
-//   convolve(window, out, token)  stores one output
-//   zero(out, token)
+//   width()
+//   for_history(f)   calls f(0) to f(W - 2)
+//   recall(i, from)  sets the input that is i before the latest, to zeros if `from` is absent
+//   step(x, out)     takes a new input, and stores the output
+//   save(count, to)  stores the latest inputs in that many columns, oldest first
+//   zero(out)
+//
+// Each Sheets starts at the column that is meant.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +22,7 @@
 
 namespace dropforge::gdn {
 
-/// The positions that one output combines, the newest first.
-struct Window {
-  int at[kMaxConvWidth];  // NOLINT(modernize-avoid-c-arrays)
-};
-
-/// One span of the batch. Call save_histories and then write_outputs, which goes backwards: in that
-/// order no input is overwritten while it is needed, even if the output is x itself.
+/// One span of the batch. Unless it is a tree, its output may be x itself.
 class ConvSequence {
  public:
   DROPFORGE_HOST_DEVICE ConvSequence(const Params& batch, const ConvParams& p, int n,
@@ -39,60 +37,36 @@ class ConvSequence {
   [[nodiscard]] DROPFORGE_HOST_DEVICE const Sheets& x() const { return x_; }
   [[nodiscard]] DROPFORGE_HOST_DEVICE int live_tokens() const { return slots_.live ? length_ : 0; }
 
+  /// Of a live sequence's outputs, only the first `reach` are written.
   template <class Channels>
-  DROPFORGE_HOST_DEVICE void save_histories(Channels& channels) const {
-    if (!slots_.live) return;
-    const bool resumes = slots_.source != kNoSlot && p_.source.data != nullptr;
-    channels.open(x_, resumes ? p_.source.from(slots_.source, first_column_) : Sheets{});
-    const int history = p_.width - 1;
-
-    // One loop for every kind of save keeps a kernel's code short.
-    CheckpointCursor checkpoints(n_, length_);
-    const std::int64_t row = p_.windows.rows.at(n_, n_);
-    int windows = row >= 0 && row < p_.windows.row_count ? least(length_, p_.windows.tokens) : 0;
-    for (bool last = false; !last;) {
-      Save save{};
-      if (windows > 0) {
-        --windows;
-        save = {p_.windows.first.from(row).skip(windows * p_.windows.token_stride), windows,
-                history};
-      } else if (const auto [position, slot] = checkpoints.next(batch_); slot != kNoSlot) {
-        if (p_.checkpoints.data != nullptr)
-          save = {p_.checkpoints.from(slot), position - 1, history};
-      } else {
-        save = final_save();
-        last = true;
-      }
-      for (int column = save.columns - 1, position = save.newest; column >= 0; --column) {
-        channels.copy(position, save.to, column);
-        position = before(position);
-      }
-    }
-  }
-
-  /// A live sequence writes only its first `reach` tokens.
-  template <class Channels>
-  DROPFORGE_HOST_DEVICE void write_outputs(Channels& channels, int reach) const {
+  DROPFORGE_HOST_DEVICE void run(Channels& channels, int reach) const {
     if (!slots_.live) {
-      for (int t = 0; t < length_ && p_.zeroes_padding; ++t) channels.zero(out_, t);
+      for (int t = 0; t < length_ && p_.zeroes_padding; ++t) channels.zero(out_.from(0, t));
       return;
     }
-    for (int t = least(length_, reach) - 1; t >= 0; --t) {
-      Window window{{t}};
-      for (int i = 1; i < kMaxConvWidth && i < p_.width; ++i)
-        window.at[i] = before(window.at[i - 1]);
-      channels.convolve(window, out_, t);
+    if (p_.checkpoints.exists()) save_checkpoints(channels);
+    const int history = channels.width() - 1;
+    const bool writes = slots_.target != kNoSlot && p_.target.exists();
+    const Sheets target = p_.target.from(slots_.target);
+    const int rolled = writes && rolls() ? p_.state_columns - history + 1 : 0;
+    const std::int64_t row = p_.windows.tokens > 0 ? p_.windows.rows.at(n_, n_) : -1;
+    const int windows = row >= 0 && row < p_.windows.row_count ? p_.windows.tokens : 0;
+    Sheets window = p_.windows.first.from(windows > 0 ? row : 0);
+
+    recall_initial(channels);
+    for (int t = 0; t < least(length_, reach); ++t, window.data += p_.windows.token_bytes) {
+      if (const int parent = before(t); parent != t - 1) recall(channels, parent);
+      channels.step(x_.from(0, t), out_.from(0, t));
+      if (t < windows) channels.save(history, window);
+      if (t == 0 && rolled > 0) channels.save(history, target);
+      if (t > 0 && t < rolled) channels.save(1, target.from(0, history - 1 + t));
     }
+    if (!writes || rolls()) return;
+    if (reach < length_) recall(channels, length_ - 1);
+    channels.save(history, target);
   }
 
  private:
-  /// The input at `newest` and those before it go to the first `columns` of `to`.
-  struct Save {
-    Sheets to;
-    int newest;
-    int columns;
-  };
-
   DROPFORGE_HOST_DEVICE static int least(int a, int b) { return a < b ? a : b; }
 
   /// Whether the state keeps the drafts too, and the next call says how many were accepted.
@@ -115,12 +89,35 @@ class ConvSequence {
     return position > 0 ? parent_of(batch_, n_, position) : position - 1;
   }
 
-  [[nodiscard]] DROPFORGE_HOST_DEVICE Save final_save() const {
-    if (slots_.target == kNoSlot || p_.target.data == nullptr) return {};
-    const Sheets to = p_.target.from(slots_.target);
-    if (!rolls()) return {to, length_ - 1, p_.width - 1};
-    const int kept = least(length_, p_.state_columns - (p_.width - 1) + 1);
-    return {to, kept - 1, length_ > 0 ? p_.width - 2 + kept : 0};
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Sheets initial(int column) const {
+    Sheets history = p_.source.from(slots_.source, first_column_ + column);
+    if (slots_.source == kNoSlot) history.element_bytes = 0;
+    return history;
+  }
+
+  template <class Channels>
+  DROPFORGE_HOST_DEVICE void recall_initial(Channels& channels) const {
+    const int history = channels.width() - 1;
+    channels.for_history([&](int i) { channels.recall(i, initial(history - 1 - i)); });
+  }
+
+  /// Makes the input at `position` the latest.
+  template <class Channels>
+  DROPFORGE_HOST_DEVICE void recall(Channels& channels, int position) const {
+    const int history = channels.width() - 1;
+    channels.for_history([&](int i) {
+      channels.recall(i, position < 0 ? initial(history + position) : x_.from(0, position));
+      position = before(position);
+    });
+  }
+
+  template <class Channels>
+  DROPFORGE_HOST_DEVICE void save_checkpoints(Channels& channels) const {
+    CheckpointCursor cursor(n_, length_);
+    for (Checkpoint next = cursor.next(batch_); next.slot != kNoSlot; next = cursor.next(batch_)) {
+      recall(channels, next.position - 1);
+      channels.save(channels.width() - 1, p_.checkpoints.from(next.slot));
+    }
   }
 
   const Params& batch_;

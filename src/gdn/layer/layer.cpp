@@ -20,9 +20,14 @@ constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
 
 bool on_cpu(Device device) { return device.kind == Device::Kind::kCpu; }
 
+bool is_fused(const LayerParams& p) {
+  const Device device = p.recurrence.device;
+  return !on_cpu(device) && fits_fused_decode(p, device_facts(device.index));
+}
+
 /// The staging, with room to align it, and then the recurrence's own scratch.
 std::size_t workspace_bytes(const std::optional<LayerParams>& phase) {
-  if (!phase) return 0;
+  if (!phase || is_fused(*phase)) return 0;
   std::size_t bytes = kStagingAlignment + staging_bytes(*phase);
   const Device device = phase->recurrence.device;
   if (on_cpu(device) || phase->phase != Phase::kPrefill) return bytes;
@@ -53,6 +58,10 @@ void run_on_cuda(const LayerParams& p, void* scratch, Stream stream) {
 
 void run(const LayerParams& phase, Workspace workspace, Stream stream) {
   const Device device = phase.recurrence.device;
+  if (is_fused(phase)) {
+    if constexpr (kHasCuda) cuda::launch_fused_decode(phase, device_facts(device.index), stream);
+    return;
+  }
   auto* const staging = static_cast<std::byte*>(workspace.data) +
                         -reinterpret_cast<std::uintptr_t>(workspace.data) % kStagingAlignment;
   const LayerParams p = stage(phase, staging);

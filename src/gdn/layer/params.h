@@ -1,9 +1,10 @@
-// Validated calls of the layer and its parts: what every backend takes. Strides count elements.
+// Validated calls of the layer and its parts: what every backend takes.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "core/dtype.h"
 #include "core/host_device.h"
 #include "dropforge/gdn_layer.h"
 #include "gdn/params.h"
@@ -13,33 +14,42 @@ namespace dropforge::gdn {
 constexpr int kMaxConvWidth = 8;
 
 /// [sheets, channels, columns], which is how the convolution sees all its tensors. A sheet is a
-/// batch row or a slot, and a column is a token or a tap. `data` is null when absent.
+/// batch row or a slot, and a column is a token or a tap. Strides count bytes, so that finding an
+/// element does not depend on the dtype.
 struct Sheets {
-  void* data = nullptr;
-  std::int64_t sheet_stride = 0;
-  std::int64_t channel_stride = 0;
-  std::int64_t column_stride = 0;
+  std::byte* data = nullptr;
+  std::int64_t sheet_bytes = 0;
+  std::int64_t channel_bytes = 0;
+  std::int64_t column_bytes = 0;
+  int element_bytes = 0;  ///< 0 when the tensor is absent
   DType dtype = DType::kFloat32;
 
-  [[nodiscard]] DROPFORGE_HOST_DEVICE Sheets skip(std::int64_t elements) const {
+  /// From strides that count elements.
+  static Sheets of(void* data, DType dtype, std::int64_t sheet, std::int64_t channel,
+                   std::int64_t column) {
+    const int size = dtype_size(dtype);
+    return {
+        static_cast<std::byte*>(data), sheet * size, channel * size, column * size, size, dtype};
+  }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE bool exists() const { return element_bytes != 0; }
+
+  /// The view that starts at this sheet and column.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Sheets from(std::int64_t sheet, int column = 0) const {
     Sheets rest = *this;
-    rest.data = static_cast<std::byte*>(data) + elements * (dtype == DType::kFloat32 ? 4 : 2);
+    rest.data += sheet * sheet_bytes + column * column_bytes;
     return rest;
   }
-  /// The view that starts at this sheet and column.
-  [[nodiscard]] DROPFORGE_HOST_DEVICE Sheets from(std::int64_t sheet,
-                                                  std::int64_t column = 0) const {
-    return skip(sheet * sheet_stride + column * column_stride);
-  }
+
   /// An element of the first sheet.
-  [[nodiscard]] DROPFORGE_HOST_DEVICE std::int64_t at(int channel, int column = 0) const {
-    return channel * channel_stride + column * column_stride;
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::byte* at(int channel, int column = 0) const {
+    return data + channel * channel_bytes + column * column_bytes;
   }
 };
 
 struct Windows {
   Sheets first;  ///< each row's window after token 0
-  std::int64_t token_stride = 0;
+  std::int64_t token_bytes = 0;
   Indices rows;
   std::int64_t row_count = 0;
   int tokens = 0;  ///< in a row; 0 when there are no windows
@@ -62,9 +72,9 @@ struct ConvParams {
 
 struct NormParams {
   Rows x, z, out;
-  Sheets weight;           ///< absent: no norm
-  std::uint32_t rows = 0;  ///< tokens times heads
-  std::uint32_t heads = 1;
+  Sheets weight;
+  int tokens = 0;  ///< 0 also when a layer has no norm
+  int heads = 0;
   int size = 0;
   float eps = 0.0F;
   Activation activation = Activation::kSilu;

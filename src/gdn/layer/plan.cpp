@@ -25,7 +25,7 @@ void drop_first(Pool& pool, Sheets& histories, int count) {
   if (pool.data == nullptr) return;
   pool.data = skip(pool.data, pool.dtype, count * pool.slot_stride);
   pool.slots -= count;
-  histories.data = skip(histories.data, histories.dtype, count * histories.sheet_stride);
+  histories = histories.from(count);
 }
 
 LayerParams first_sequences(LayerParams p, int count) {
@@ -35,8 +35,8 @@ LayerParams first_sequences(LayerParams p, int count) {
   batch.uniform_length = 1;
   batch.offsets = {};
   batch.checkpoints = {};
-  p.conv.x.sheet_stride = p.conv.x.column_stride;
-  p.norm.rows = p.norm.rows == 0 ? 0 : count * p.norm.heads;
+  p.conv.x.sheet_bytes = p.conv.x.column_bytes;
+  p.norm.tokens = std::min(p.norm.tokens, count);
   return p;
 }
 
@@ -50,19 +50,26 @@ LayerParams without_first_sequences(LayerParams p, int count) {
   for (Table* table : {&batch.checkpoints.positions, &batch.checkpoints.slots}) {
     drop_first(table->cells, count * table->row_stride);
   }
-  if (p.norm.rows == 0) return p;
-  p.norm.rows -= count * p.norm.heads;
+  p.norm.tokens = std::max(p.norm.tokens - count, 0);
   for (Rows* rows : {&p.norm.x, &p.norm.z, &p.norm.out}) {
     rows->data = skip(rows->data, p.norm.dtype, count * rows->token_stride);
   }
   return p;
 }
 
-/// Whether a tensor can be moved `count` elements at a time.
-bool movable(const void* data, DType dtype, int count,
-             std::initializer_list<std::int64_t> strides) {
-  return reinterpret_cast<std::uintptr_t>(data) % (count * dtype_size(dtype)) == 0 &&
-         std::ranges::all_of(strides, [&](std::int64_t stride) { return stride % count == 0; });
+constexpr int kVectorBytes = 16;
+
+/// Whether a tensor with these strides, in bytes, can be moved `bytes` at a time.
+bool movable(const void* data, int bytes, std::initializer_list<std::int64_t> strides) {
+  return reinterpret_cast<std::uintptr_t>(data) % bytes == 0 &&
+         std::ranges::all_of(strides, [&](std::int64_t stride) { return stride % bytes == 0; });
+}
+
+/// Whether a channel's taps can be fetched in one access.
+bool has_tuned_filter(const ConvParams& p) {
+  const Sheets& weight = p.weight;
+  return p.width == kTunedConvWidth && weight.column_bytes == weight.element_bytes &&
+         movable(weight.data, p.width * weight.element_bytes, {weight.channel_bytes});
 }
 
 }  // namespace
@@ -87,31 +94,43 @@ LayerParams stage(LayerParams p, void* staging) {
   Params& r = p.recurrence;
   const std::int64_t row = p.conv.channels;
   const std::int64_t keys = std::int64_t{r.key_heads} * r.key_size;
-  p.conv.out = {staging, r.uniform_length * row, 1, row, r.dtype};
+  p.conv.out = Sheets::of(staging, r.dtype, r.uniform_length * row, 1, row);
   r.q = {staging, row, r.key_size};
   r.k = {skip(staging, r.dtype, keys), row, r.key_size};
   r.v = {skip(staging, r.dtype, 2 * keys), row, r.value_size};
   return p;
 }
 
+bool has_one_narrow_dtype(const ConvParams& p) {
+  const auto others = {p.weight, p.bias, p.source, p.checkpoints, p.windows.first};
+  return p.x.element_bytes == 2 && std::ranges::all_of(others, [&](const Sheets& other) {
+           return !other.exists() || other.dtype == p.x.dtype;
+         });
+}
+
 bool fits_vector_conv(const ConvParams& p) {
-  constexpr int kCount = 8;
-  const auto rows_fit = [](const Sheets& x) {
-    return x.channel_stride == 1 &&
-           movable(x.data, x.dtype, kCount, {x.sheet_stride, x.column_stride});
+  const auto fits = [&](const Sheets& x) {
+    return x.element_bytes == 2 && x.channel_bytes == 2 &&
+           movable(x.data, kVectorBytes,
+                   {x.sheet_bytes, x.column_bytes, p.channels * x.channel_bytes});
   };
-  return p.x.dtype != DType::kFloat32 && p.channels % kCount == 0 && rows_fit(p.x) &&
-         rows_fit(p.out) && p.width == kTunedConvWidth && p.weight.column_stride == 1 &&
-         p.weight.channel_stride == p.width && movable(p.weight.data, p.weight.dtype, p.width, {});
+  return has_tuned_filter(p) && fits(p.x) && fits(p.out);
 }
 
 bool fits_vector_norm(const NormParams& p) {
-  constexpr int kCount = 8;
   const auto fits = [&](const Rows& rows) {
-    return movable(rows.data, p.dtype, kCount, {rows.token_stride, rows.head_stride, p.size});
+    return movable(rows.data, kVectorBytes,
+                   {2 * rows.token_stride, 2 * rows.head_stride, 2 * p.size});
   };
-  return p.dtype != DType::kFloat32 && p.size <= kMaxHeadSize && fits(p.x) && fits(p.z) &&
+  return dtype_size(p.dtype) == 2 && p.size <= kMaxHeadSize && fits(p.x) && fits(p.z) &&
          fits(p.out);
+}
+
+bool fits_fused_decode(const LayerParams& p, const DeviceFacts& device) {
+  const Params& r = p.recurrence;
+  return p.phase == Phase::kDecode && device.compute_capability == 90 && has_tuned_filter(p.conv) &&
+         fits_decode(stage(p, nullptr).recurrence) &&
+         r.value_heads / r.key_heads <= kMaxClusterBlocks / kFusedBlocksPerHead;
 }
 
 }  // namespace dropforge::gdn

@@ -27,8 +27,14 @@ LayerParams stage(LayerParams p, void* staging);
 /// The W of the vector convolution and of the fused decode.
 constexpr int kTunedConvWidth = 4;
 
+/// The fused decode has a cluster for each key head.
+constexpr int kFusedBlocksPerHead = 2;
+constexpr int kMaxClusterBlocks = 8;
+
 /// Calls that these refuse run on general kernels.
+bool has_one_narrow_dtype(const ConvParams& p);
 bool fits_vector_conv(const ConvParams& p);
 bool fits_vector_norm(const NormParams& p);
+bool fits_fused_decode(const LayerParams& p, const DeviceFacts& device);
 
 }  // namespace dropforge::gdn

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <span>
 
 #include "gdn/cpu/gates.h"
 #include "gdn/cpu/tile.h"
@@ -40,8 +39,8 @@ HWY_INLINE Vector activate(Activation activation, Vector x) {
   return hn::Div(activation == Activation::kSilu ? x : one, hn::Add(splat(1.0F), power));
 }
 
-HWY_INLINE Line column_of(const Sheets& sheet, int column, int first, int count) {
-  return line_at(sheet.data, sheet.dtype, sheet.at(first, column), sheet.channel_stride, count);
+HWY_INLINE Line line_of(const Sheets& sheet, int first, int count) {
+  return {sheet.at(first), sheet.dtype, sheet.channel_bytes / sheet.element_bytes, count};
 }
 
 /// Reads a line, and clears the rest of its last vector.
@@ -54,88 +53,71 @@ void fill(const Line& line, Row& row) {
 class Channels {
  public:
   Channels(const ConvParams& p, int first, int count) : p_(p), first_(first), count_(count) {
-    for (int i = 0; i < p.width; ++i) fill(column(p.weight, p.width - 1 - i), taps_[i]);
-    if (p.bias.data != nullptr) fill(column(p.bias, 0), bias_);
-  }
-
-  void open(const Sheets& x, const Sheets& history) {
-    x_ = x;
-    held_.fill(kNothing);
-    for (int i = 0; i < p_.width - 1; ++i) {
-      Row& row = history_[p_.width - 2 - i];
-      if (history.data == nullptr) {
-        row = {};
-      } else {
-        fill(column(history, i), row);
-      }
+    for (int i = 0; i < width(); ++i) {
+      fill(line(p.weight.from(0, width() - 1 - i)), taps_[i]);
+      window_[i] = &inputs_[i];
     }
+    if (p.bias.exists()) fill(line(p.bias), bias_);
   }
 
-  void copy(int position, const Sheets& to, int to_column) {
-    write(input(position, {}), column(to, to_column));
+  [[nodiscard]] int width() const { return p_.width; }
+
+  template <class Body>
+  void for_history(Body body) const {
+    for (int i = 0; i < width() - 1; ++i) body(i);
   }
 
-  void convolve(const Window& window, const Sheets& out, int token) {
-    std::array<const float*, kMaxConvWidth> inputs;
-    const int width = p_.width;
-    for (int i = 0; i < width; ++i) inputs[i] = input(window.at[i], std::span(window.at, width));
+  void recall(int i, const Sheets& from) {
+    if (from.exists()) return fill(line(from), *window_[i]);
+    *window_[i] = {};
+  }
+
+  void step(const Sheets& x, const Sheets& out) {
+    const int taps = width();
+    std::rotate(window_.begin(), window_.begin() + taps - 1, window_.begin() + taps);
+    fill(line(x), *window_[0]);
+    prefetch(x.from(0, kTokensAhead));
+    prefetch(out.from(0, kTokensAhead));
     Row result;
     for (int c = 0; c < count_; c += kLanes) {
       Vector sum = load(bias_.at + c);
-      for (int i = 0; i < width; ++i)
-        sum = hn::MulAdd(load(taps_[i].at + c), load(inputs[i] + c), sum);
+      for (int i = 0; i < taps; ++i)
+        sum = hn::MulAdd(load(taps_[i].at + c), load(window_[i]->at + c), sum);
       store(activate(p_.activation, sum), result.at + c);
     }
-    write(result.at, column(out, token));
+    write(result.at, line(out));
   }
 
-  void zero(const Sheets& out, int token) const {
+  void save(int count, const Sheets& to) const {
+    for (int i = 0; i < count; ++i) write(window_[i]->at, line(to.from(0, count - 1 - i)));
+  }
+
+  void zero(const Sheets& out) const {
     static constexpr Row kZeros{};
-    write(kZeros.at, column(out, token));
+    write(kZeros.at, line(out));
   }
 
  private:
-  static constexpr int kNothing = -1;
   static constexpr int kTokensAhead = 4;
 
-  [[nodiscard]] Line column(const Sheets& sheet, int i) const {
-    return column_of(sheet, i, first_, count_);
-  }
-
-  /// The widened input at a position. Making room for it spares those `in_use`.
-  const float* input(int position, std::span<const int> in_use) {
-    if (position < 0) return history_[-1 - position].at;
-    const std::span held(held_.data(), p_.width);
-    auto place = std::ranges::find(held, position);
-    if (place == held.end()) {
-      place = std::ranges::find_if(held, [&](int other) {
-        return other == kNothing || std::ranges::find(in_use, other) == in_use.end();
-      });
-      *place = position;
-      fill(column(x_, position), tokens_[place - held.begin()]);
-      if (position >= kTokensAhead) prefetch(column(x_, position - kTokensAhead));
-    }
-    return tokens_[place - held.begin()].at;
-  }
+  [[nodiscard]] Line line(const Sheets& sheet) const { return line_of(sheet, first_, count_); }
 
   /// Tokens lie pages apart, where the processor does not look ahead by itself.
-  static void prefetch(const Line& line) {
+  void prefetch(const Sheets& token) const {
     constexpr int kLineBytes = 64;
-    if (line.stride != 1) return;
-    for (int at = 0; at < line.size * dtype_size(line.dtype); at += kLineBytes) {
-      __builtin_prefetch(static_cast<const std::byte*>(line.data) + at);
+    if (token.channel_bytes != token.element_bytes) return;
+    for (int at = 0; at < count_ * token.element_bytes; at += kLineBytes) {
+      __builtin_prefetch(token.at(first_) + at);
     }
   }
 
   const ConvParams& p_;
   int first_;
   int count_;
-  Sheets x_;
-  std::array<int, kMaxConvWidth> held_{};  ///< the position in each of tokens_
+  std::array<Row*, kMaxConvWidth> window_{};  ///< of inputs_, the latest first
   Row bias_{};
-  std::array<Row, kMaxConvWidth> taps_;         ///< the newest input's first
-  std::array<Row, kMaxConvWidth - 1> history_;  ///< likewise
-  std::array<Row, kMaxConvWidth> tokens_;
+  std::array<Row, kMaxConvWidth> taps_;  ///< in the window's order
+  std::array<Row, kMaxConvWidth> inputs_;
 };
 
 }  // namespace
@@ -144,9 +126,7 @@ void convolve_channels(const Params& batch, const ConvParams& p, int first, int 
   Channels channels(p, first, count);
   int begin = std::max(offset_at(batch, 0), 0);
   for (int n = 0; n < span_count(batch); ++n) {
-    const ConvSequence sequence(batch, p, n, sequence_at(batch, n, begin));
-    sequence.save_histories(channels);
-    sequence.write_outputs(channels, batch.tokens);
+    ConvSequence(batch, p, n, sequence_at(batch, n, begin)).run(channels, batch.tokens);
     if (n < batch.sequences) begin = std::max(begin, offset_at(batch, n + 1));
   }
 }
@@ -154,7 +134,7 @@ void convolve_channels(const Params& batch, const ConvParams& p, int first, int 
 void normalise_rows(const NormParams& p, std::int64_t first_row, std::int64_t count) {
   Row x, z, weight;
   const bool fits = p.size <= kPiece;
-  if (fits) fill(column_of(p.weight, 0, 0, p.size), weight);
+  if (fits) fill(line_of(p.weight, 0, p.size), weight);
   for (std::int64_t row = first_row; row < first_row + count; ++row) {
     const std::int64_t token = row / p.heads;
     const std::int64_t head = row % p.heads;
@@ -173,7 +153,7 @@ void normalise_rows(const NormParams& p, std::int64_t first_row, std::int64_t co
       const Line out = piece(p.out, at);
       if (!fits) {
         fill(piece(p.x, at), x);
-        fill(column_of(p.weight, 0, at, out.size), weight);
+        fill(line_of(p.weight, at, out.size), weight);
       }
       fill(piece(p.z, at), z);
       for (int i = 0; i < out.size; i += kLanes) {
@@ -212,9 +192,10 @@ void convolve(const Params& batch, const ConvParams& p, Isa isa) {
 void normalise(const NormParams& p, Isa isa) {
   constexpr std::int64_t kRowsAtOnce = 64;
   const auto kernel = DROPFORGE_SIMD_COPY(isa, normalise_rows);
-#pragma omp parallel for schedule(static) if (1.0 * p.rows * p.size >= kThreadedWork)
-  for (std::int64_t first = 0; first < p.rows; first += kRowsAtOnce) {
-    kernel(p, first, std::min(kRowsAtOnce, p.rows - first));
+  const std::int64_t rows = std::int64_t{p.tokens} * p.heads;
+#pragma omp parallel for schedule(static) if (1.0 * rows * p.size >= kThreadedWork)
+  for (std::int64_t first = 0; first < rows; first += kRowsAtOnce) {
+    kernel(p, first, std::min(kRowsAtOnce, rows - first));
   }
 }
 

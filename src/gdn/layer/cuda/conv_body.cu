@@ -40,46 +40,50 @@ __global__ void __launch_bounds__(kThreads)
     body_kernel(const __grid_constant__ ConvParams p, const Tiling tiling) {
   using Piece = Vector<uint32_t, kChannels / 2>;
   constexpr int kHistory = kTunedConvWidth - 1;
-  const auto [group, run, sheet] = tiling.place(blockIdx.x);
+  // From the end, so that the L2 is left with the first tokens, which the next kernel wants first.
+  const auto [group, run, sheet] = tiling.place(gridDim.x - 1 - blockIdx.x);
   const int channel = (group * kThreads + threadIdx.x) * kChannels;
   const int first = run * kTokens;  // the oldest input
   const int count = tiling.length - first;
-  const auto* x = static_cast<const Element*>(p.x.from(sheet, first).data) + channel;
-  auto* out = static_cast<Element*>(p.out.from(sheet, first).data) + channel;
+  const std::byte* x = p.x.from(sheet, first).at(channel);
+  std::byte* out = p.out.from(sheet, first + kHistory).at(channel);
   await_previous_kernel();
   if (channel >= p.channels) return;
 
   Piece inputs[kHistory + kTokens] = {};
 #pragma unroll
-  for (int t = 0; t < kHistory + kTokens; ++t) {
-    if (t < count) inputs[t] = *reinterpret_cast<const Piece*>(x + t * p.x.column_stride);
+  for (int t = 0; t < kHistory + kTokens; ++t, x += p.x.column_bytes) {
+    if (t < count) inputs[t] = *reinterpret_cast<const Piece*>(x);
   }
   float taps[kChannels][kTunedConvWidth], bias[kChannels];
-  with_elements(p.weight.data, p.weight.dtype, [&]<class Weight>(Weight* data) {
+  uint32_t bias_bits[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) bias_bits[c] = load_bits(p.bias, channel + c);
+  with_elements(p.weight.data, p.weight.dtype, [&]<class Weight>(Weight*) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      const auto row = reinterpret_cast<const Vector<Weight, kTunedConvWidth>*>(data)[channel + c];
+      const auto row =
+          *reinterpret_cast<const Vector<Weight, kTunedConvWidth>*>(p.weight.at(channel + c));
 #pragma unroll
-      for (int i = 0; i < kTunedConvWidth; ++i) taps[c][i] = row.at[kHistory - i];
+      for (int i = 0; i < kTunedConvWidth; ++i) taps[c][i] = row.at[i];
+      bias[c] = widen(bias_bits[c], p.bias.dtype);
     }
   });
-#pragma unroll
-  for (int c = 0; c < kChannels; ++c) bias[c] = load(p.bias, channel + c);
 
 #pragma unroll
-  for (int t = kHistory; t < kHistory + kTokens; ++t) {
+  for (int t = kHistory; t < kHistory + kTokens; ++t, out += p.out.column_bytes) {
     Piece result;
 #pragma unroll
     for (int j = 0; j < kChannels / 2; ++j) {
       float2 sum{bias[2 * j], bias[2 * j + 1]};
 #pragma unroll
-      for (int i = 0; i < kTunedConvWidth; ++i) {
-        const float2 pair = unpack<Element>(inputs[t - i].at[j]);
+      for (int i = kHistory; i >= 0; --i) {
+        const float2 pair = unpack<Element>(inputs[t - kHistory + i].at[j]);
         sum = {fmaf(taps[2 * j][i], pair.x, sum.x), fmaf(taps[2 * j + 1][i], pair.y, sum.y)};
       }
       result.at[j] = pack<Element>(activate(p.activation, sum.x), activate(p.activation, sum.y));
     }
-    if (t < count) *reinterpret_cast<Piece*>(out + t * p.out.column_stride) = result;
+    if (t < count) *reinterpret_cast<Piece*>(out) = result;
   }
 }
 
@@ -89,7 +93,7 @@ __global__ void __launch_bounds__(kThreads)
     general_body_kernel(const __grid_constant__ ConvParams p, const Tiling tiling) {
   const auto [group, run, sheet] = tiling.place(blockIdx.x);
   const Sheets x = p.x.from(sheet), out = p.out.from(sheet);
-  const bool along_channels = x.channel_stride <= x.column_stride;
+  const bool along_channels = x.channel_bytes <= x.column_bytes;
   await_previous_kernel();
   for (int i = threadIdx.x; i < kWarpSize * kWarpSize; i += kThreads) {
     const int lane = i % kWarpSize, line = i / kWarpSize;

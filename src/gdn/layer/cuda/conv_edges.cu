@@ -1,7 +1,8 @@
 // All that the convolution does with sequences: their first tokens, their histories, and padding.
 //
 // A thread owns a few channels of one sequence, so it alone reads and writes their part of a slot.
-// It takes any width, dtypes and strides. Short sequences need no other kernel.
+// Short sequences need no other kernel. Finding a sequence costs as many instructions as convolving
+// a token, so the usual width and dtype have instances of their own, with more channels a thread.
 
 #include <algorithm>
 
@@ -15,143 +16,166 @@ namespace dropforge::gdn::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kChannels = 2;  ///< of a thread, kThreads apart
 constexpr int kShortTokens = 8;
 
-/// A thread's channels, as history.h asks for them.
-template <int kWidth>
+/// W is 4, and every tensor has this dtype.
+template <DType kDType>
+struct Usual {
+  static constexpr int kChannels = 4;
+  static constexpr int kMaxWidth = kTunedConvWidth;
+  __device__ static int width(const ConvParams& /*unused*/) { return kMaxWidth; }
+  __device__ static DType dtype(const Sheets& /*unused*/) { return kDType; }
+  __device__ static int bytes(const Sheets& /*unused*/) { return 2; }
+};
+
+struct General {
+  static constexpr int kChannels = 2;
+  static constexpr int kMaxWidth = kMaxConvWidth;
+  __device__ static int width(const ConvParams& p) { return p.width; }
+  __device__ static DType dtype(const Sheets& sheet) { return sheet.dtype; }
+  __device__ static int bytes(const Sheets& sheet) { return sheet.element_bytes; }
+};
+
+/// A thread's channels, kThreads apart, as history.h asks for them.
+template <class Form>
 class Channels {
  public:
-  using Histories = float[kWidth - 1][kChannels][kThreads];
+  __device__ explicit Channels(const ConvParams& p)
+      : p_(p), first_(blockIdx.x * Form::kChannels * kThreads + threadIdx.x) {}
 
-  __device__ Channels(const ConvParams& p, Histories& histories) : p_(p), histories_(histories) {
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      bias_[c] = load_bits(p.bias, source(c));
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) taps_[i][c] = load_bits(p.weight, source(c), tap_column(i));
-    }
-  }
-
-  __device__ static int channel(int c) {
-    return (blockIdx.x * kChannels + c) * kThreads + threadIdx.x;
-  }
-
-  __device__ void open(const Sheets& x, const Sheets& history) {
-    x_ = x;
-    uint32_t bits[kWidth - 1][kChannels];
-    for_each<kWidth - 1>(p_.width - 1, [&](int i, int c) {
-      bits[i][c] = load_bits(history, source(c), p_.width - 2 - i);
-    });
-    for_each<kWidth - 1>(p_.width - 1, [&](int i, int c) {
-      histories_[i][c][threadIdx.x] = widen(bits[i][c], history.dtype);
+  __device__ void hint(const Sheets& column) const {
+    for_channels(column, [](int, const std::byte* at, bool exists) {
+      if (exists) hint_l2(at);
     });
   }
 
-  __device__ void copy(int position, const Sheets& to, int column) const {
-    float values[kChannels];
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) values[c] = input(position, c);
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) put(to, column, c, values[c]);
+  __device__ void load_filter() {
+    read(p_.bias, bias_);
+    for_window(width(), [&](int i) { read(p_.weight.from(0, width() - 1 - i), taps_[i]); });
   }
 
-  __device__ void convolve(const Window& window, const Sheets& out, int token) const {
-    float sums[kChannels];
+  __device__ int width() const { return Form::width(p_); }
+
+  template <class Body>
+  __device__ void for_history(Body body) const {
+    for_window(width() - 1, body);
+  }
+
+  __device__ void recall(int i, const Sheets& from) { read(from, window_[i]); }
+
+  __device__ void step(const Sheets& x, const Sheets& out) {
+    Column latest, sums = bias_;
+    read(x, latest);
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) sums[c] = widen(bias_[c], p_.bias.dtype);
-    for_each<kWidth>(p_.width, [&](int i, int c) {
-      sums[c] = fmaf(widen(taps_[i][c], p_.weight.dtype), input(window.at[i], c), sums[c]);
+    for (int i = Form::kMaxWidth - 1; i > 0; --i) window_[i] = window_[i - 1];
+    window_[0] = latest;
+    for_window(width(), [&](int i) {
+#pragma unroll
+      for (int c = 0; c < Form::kChannels; ++c)
+        sums.at[c] = fmaf(taps_[i].at[c], window_[i].at[c], sums.at[c]);
     });
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) put(out, token, c, activate(p_.activation, sums[c]));
+    for (float& sum : sums.at) sum = activate(p_.activation, sum);
+    write(sums, out);
   }
 
-  __device__ void zero(const Sheets& out, int token) const {
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) put(out, token, c, 0.0F);
+  __device__ void save(int count, const Sheets& to) const {
+    for_window(count, [&](int i) { write(window_[i], to.from(0, count - 1 - i)); });
   }
 
-  /// The steps above wait for one input at a time, so these are sent for together.
-  __device__ void prefetch(const Sheets& x, int token) const {
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(x.skip(x.at(source(c), token)).data));
-    }
-  }
+  __device__ void zero(const Sheets& out) const { write({}, out); }
 
  private:
-  template <int kMost, class Body>
-  __device__ static void for_each(int count, Body body) {
+  struct Column {
+    float at[Form::kChannels];
+  };
+
+  /// Unrolled, so that the window stays in registers.
+  template <class Body>
+  __device__ static void for_window(int count, Body body) {
 #pragma unroll
-    for (int i = 0; i < kMost; ++i) {
-      if (i >= count) break;
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) body(i, c);
+    for (int i = 0; i < Form::kMaxWidth; ++i) {
+      if (i < count) body(i);
     }
   }
 
-  /// Threads past the last channel read that one, and store nothing.
-  __device__ int source(int c) const { return min(channel(c), p_.channels - 1); }
-  __device__ int tap_column(int i) const { return max(p_.width - 1 - i, 0); }
-
-  __device__ float input(int position, int c) const {
-    return position < 0 ? histories_[-1 - position][c][threadIdx.x] : load(x_, source(c), position);
+  template <class Body>
+  __device__ void for_channels(const Sheets& column, Body body) const {
+    std::byte* at = column.at(first_);
+#pragma unroll
+    for (int c = 0; c < Form::kChannels; ++c, at += kThreads * column.channel_bytes) {
+      body(c, at, first_ + c * kThreads < p_.channels);
+    }
   }
 
-  __device__ void put(const Sheets& to, int column, int c, float value) const {
-    if (channel(c) < p_.channels) store(to, channel(c), column, value);
+  __device__ void read(const Sheets& from, Column& column) const {
+    for_channels(from, [&](int c, const std::byte* at, bool exists) {
+      column.at[c] =
+          widen(load_bits(at, exists && from.exists() ? Form::bytes(from) : 0), Form::dtype(from));
+    });
+  }
+
+  __device__ void write(const Column& column, const Sheets& to) const {
+    for_channels(to, [&](int c, std::byte* at, bool exists) {
+      store(at, exists ? Form::bytes(to) : 0, Form::dtype(to), column.at[c]);
+    });
   }
 
   const ConvParams& p_;
-  Histories& histories_;  ///< the newest input first
-  Sheets x_;
-  uint32_t bias_[kChannels];
-  uint32_t taps_[kWidth][kChannels];  ///< likewise
+  int first_;
+  Column bias_;
+  Column taps_[Form::kMaxWidth];
+  Column window_[Form::kMaxWidth] = {};  ///< the latest first, as are the taps
 };
 
 /// Block x takes a group of channels; block y takes spans y, y + gridDim.y, ...
-template <int kWidth>
-__global__ void __launch_bounds__(kThreads)
+template <class Form>
+__global__ void __launch_bounds__(kThreads, 4)
     edges_kernel(const __grid_constant__ Params batch, const __grid_constant__ ConvParams p,
-                 const int reach) {
-  __shared__ typename Channels<kWidth>::Histories histories;
+                 const int spans, const int reach) {
+  Channels<Form> channels(p);
   hint_sequences(batch, blockIdx.y);
+  channels.hint(p.weight);
   await_previous_kernel();
 
-  Channels<kWidth> channels(p, histories);
   SpanCursor cursor;
-  for (int n = blockIdx.y; n < span_count(batch); n += gridDim.y) {
+  for (int n = blockIdx.y; n < spans; n += gridDim.y) {
     const ConvSequence sequence(batch, p, n, cursor.seek(batch, n, threadIdx.x % kWarpSize));
-    const int tokens = sequence.live_tokens();
-    for (int i = 0; i < min(tokens, kShortTokens); ++i) {
-      channels.prefetch(sequence.x(),
-                        i < kShortTokens / 2 ? i : tokens - 1 - (i - kShortTokens / 2));
-    }
-    sequence.save_histories(channels);
-    sequence.write_outputs(channels, reach);
+    // It waits for one token at a time, so they are sent for together.
+    const int tokens = min(sequence.live_tokens(), min(reach, kShortTokens));
+#pragma unroll 1
+    for (int t = 0; t < tokens; ++t) channels.hint(sequence.x().from(0, t));
+    channels.load_filter();
+    sequence.run(channels, reach);
   }
+}
+
+template <class Form>
+void launch_edges(const Params& batch, const ConvParams& p, int reach, const DeviceFacts& device,
+                  Stream stream) {
+  // Every block reads all the offsets before its last span, so their number is capped.
+  constexpr int kMaxSpansAtOnce = 1024;
+  const int spans = p.zeroes_padding ? span_count(batch) : batch.sequences;
+  if (spans == 0) return;
+  const dim3 grid(ceil_div(p.channels, kThreads * Form::kChannels),
+                  std::min(spans, kMaxSpansAtOnce));
+  launch("gdn: the convolution's edge kernel", edges_kernel<Form>, {grid, kThreads}, device, stream,
+         batch, p, spans, reach);
 }
 
 }  // namespace
 
 void launch_conv(const Params& batch, const ConvParams& p, const DeviceFacts& device,
                  Stream stream) {
-  // Every block reads all the offsets before its last span, so their number is capped.
-  constexpr int kMaxSpansAtOnce = 1024;
-  if (span_count(batch) == 0) return;
   const bool packed = batch.offsets.data != nullptr;
   const int length = packed ? batch.tokens : batch.uniform_length;
-  const bool has_body = length > kShortTokens && p.x.data != p.out.data && !has_drafts(batch);
+  const bool has_body =
+      batch.sequences > 0 && length > kShortTokens && p.x.data != p.out.data && !has_drafts(batch);
   if (has_body) launch_conv_body(p, packed ? 1 : batch.sequences, length, device, stream);
 
-  const auto kernel =
-      p.width <= kTunedConvWidth ? edges_kernel<kTunedConvWidth> : edges_kernel<kMaxConvWidth>;
-  const dim3 grid(ceil_div(p.channels, kThreads * kChannels),
-                  std::min(span_count(batch), kMaxSpansAtOnce));
-  const int reach = has_body ? p.width - 1 : length;
-  launch("gdn: the convolution's edge kernel", kernel, {grid, kThreads}, device, stream, batch, p,
-         reach);
+  const auto edges = !has_one_narrow_dtype(p) || p.width != kTunedConvWidth ? launch_edges<General>
+                     : p.x.dtype == DType::kBFloat16 ? launch_edges<Usual<DType::kBFloat16>>
+                                                     : launch_edges<Usual<DType::kFloat16>>;
+  edges(batch, p, has_body ? p.width - 1 : length, device, stream);
 }
 
 }  // namespace dropforge::gdn::cuda

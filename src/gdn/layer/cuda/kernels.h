@@ -14,5 +14,6 @@ void launch_conv(const Params& batch, const ConvParams& p, const DeviceFacts& de
 void launch_conv_body(const ConvParams& p, int sheets, int length, const DeviceFacts& device,
                       Stream stream);
 void launch_norm(const NormParams& p, const DeviceFacts& device, Stream stream);
+void launch_fused_decode(const LayerParams& p, const DeviceFacts& device, Stream stream);
 
 }  // namespace dropforge::gdn::cuda

@@ -11,60 +11,45 @@ namespace dropforge::gdn::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRowsPerThread = 4;
-constexpr int kWidth = 8;  ///< elements in an access
+constexpr int kTokens = 4;
+constexpr int kWidth = sizeof(RowPiece) / 2;
 
-template <class Element>
-__device__ Element* row_at(const NormParams& p, const Rows& rows, unsigned row) {
-  return row_of<Element>(rows, row / p.heads, row % p.heads);
-}
-
-/// A row is one access for each of kLanes lanes. Blocks start from the end, where the L2 still
-/// holds what the kernel before has written.
+/// kLanes lanes take one head of kTokens tokens, in one access each for a row. Blocks start from
+/// the end, where the L2 still holds what the kernel before has written.
 template <class Element, int kLanes>
 __global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ NormParams p) {
-  using Piece = Vector<uint32_t, kWidth / 2>;
-  constexpr int kRowsAbreast = kThreads / kLanes;
-  const unsigned first_row =
-      (gridDim.x - 1 - blockIdx.x) * kRowsAbreast * kRowsPerThread + threadIdx.x / kLanes;
+  const unsigned group = (gridDim.x - 1 - blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes;
+  const unsigned head = group % p.heads, first = group / p.heads * kTokens;
   const int column = threadIdx.x % kLanes * kWidth;
-  const auto piece = [&](const Rows& rows, int i) {
-    return reinterpret_cast<Piece*>(row_at<Element>(p, rows, first_row + i * kRowsAbreast) +
-                                    column);
-  };
-  const auto exists = [&](int i) {
-    return column < p.size && first_row + i * kRowsAbreast < p.rows;
+  const int count = column < p.size && first < p.tokens ? p.tokens - first : 0;
+  const auto piece = [&](const Rows& rows, int t) {
+    return reinterpret_cast<RowPiece*>(row_of<Element>(rows, first, head) + column +
+                                       t * rows.token_stride);
   };
   await_previous_kernel();
 
-  Piece x[kRowsPerThread] = {}, z[kRowsPerThread] = {};
+  RowPiece x[kTokens] = {}, z[kTokens] = {};
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) {
-    if (exists(i)) x[i] = *piece(p.x, i), z[i] = *piece(p.z, i);
+  for (int t = 0; t < kTokens; ++t) {
+    if (t < count) x[t] = *piece(p.x, t), z[t] = *piece(p.z, t);
   }
-  float weight[kWidth] = {};
-  if (column < p.size) {
-    with_elements(p.weight.data, p.weight.dtype, [&](const auto* data) {
+  float weight[kWidth];
+  const std::byte* next = p.weight.at(min(column, p.size - kWidth));
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) weight[j] = data[p.weight.at(column + j)];
-    });
+  for (int j = 0; j < kWidth; ++j, next += p.weight.channel_bytes) {
+    weight[j] = widen(load_bits(next, p.weight.element_bytes), p.weight.dtype);
   }
 #pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i) {
-    float squares = 0.0F;
-    for (const uint32_t bits : x[i].at) {
-      const float2 pair = unpack<Element>(bits);
-      squares += pair.x * pair.x + pair.y * pair.y;
-    }
-    const RowNorm norm(p, lane_sum<1, kLanes>(squares));
-    Piece out;
+  for (int t = 0; t < kTokens; ++t) {
+    const RowNorm norm(p, lane_sum<1, kLanes>(squares_of<Element>(x[t])));
+    RowPiece out;
 #pragma unroll
     for (int j = 0; j < kWidth / 2; ++j) {
-      const float2 pair = unpack<Element>(x[i].at[j]), gates = unpack<Element>(z[i].at[j]);
+      const float2 pair = unpack<Element>(x[t].at[j]), gates = unpack<Element>(z[t].at[j]);
       out.at[j] = pack<Element>(norm(pair.x, gain(p, weight[2 * j], gates.x)),
                                 norm(pair.y, gain(p, weight[2 * j + 1], gates.y)));
     }
-    if (exists(i)) *piece(p.out, i) = out;
+    if (t < count) *piece(p.out, t) = out;
   }
 }
 
@@ -74,11 +59,12 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned row = blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   await_previous_kernel();
-  if (row >= p.rows) return;
+  if (row >= p.tokens * p.heads) return;
+  const int token = row / p.heads, head = row % p.heads;
   with_elements(p.x.data, p.dtype, [&]<class Element>(Element*) {
-    const Element* x = row_at<Element>(p, p.x, row);
-    const Element* z = row_at<Element>(p, p.z, row);
-    Element* out = row_at<Element>(p, p.out, row);
+    const Element* x = row_of<Element>(p.x, token, head);
+    const Element* z = row_of<Element>(p.z, token, head);
+    Element* out = row_of<Element>(p.out, token, head);
     float squares = 0.0F;
     for (int i = lane; i < p.size; i += kWarpSize) squares += float(x[i]) * float(x[i]);
     const RowNorm norm(p, lane_sum(squares));
@@ -92,16 +78,16 @@ template <int kLanes>
 void launch_rows(const NormParams& p, const DeviceFacts& device, Stream stream) {
   const auto kernel =
       p.dtype == DType::kBFloat16 ? norm_kernel<bf16, kLanes> : norm_kernel<fp16, kLanes>;
-  const dim3 grid(ceil_div<int64_t>(p.rows, kThreads / kLanes * kRowsPerThread));
+  const dim3 grid(ceil_div(ceil_div(p.tokens, kTokens) * p.heads, kThreads / kLanes));
   launch("gdn: the norm kernel", kernel, {grid, kThreads}, device, stream, p);
 }
 
 }  // namespace
 
 void launch_norm(const NormParams& p, const DeviceFacts& device, Stream stream) {
-  if (p.rows == 0) return;
+  if (p.tokens == 0) return;
   if (!fits_vector_norm(p)) {
-    const dim3 grid(ceil_div<int64_t>(p.rows, kThreads / kWarpSize));
+    const dim3 grid(ceil_div(p.tokens * p.heads, kThreads / kWarpSize));
     launch("gdn: the general norm kernel", general_norm_kernel, {grid, kThreads}, device, stream,
            p);
   } else if (p.size <= kWarpSize / 2 * kWidth) {
