@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench/gdn.h"
+#include "bench/gdn_layer.h"
 #include "bench/gdn_verify.h"
 #include "core/dtype.h"
 #include "dropforge/error.h"
@@ -62,7 +63,7 @@ double Arguments::scalar(const std::string& name) const {
 }
 
 const Operator* find_operator(std::string_view definition) {
-  for (const auto find : {find_gdn, find_gdn_verify}) {
+  for (const auto find : {find_gdn, find_gdn_layer, find_gdn_verify}) {
     if (const Operator* found = find(definition)) return found;
   }
   return nullptr;
