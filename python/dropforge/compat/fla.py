@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dropforge import gdn
 from dropforge.compat._fla import Result, run
+from dropforge.compat._options import refuse
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -69,8 +70,8 @@ def chunk_gated_delta_rule(
     do not change those results.
     """
     # FLA drops these two without a word. Its per-key decay in chunks is chunk_kda.
-    _refuse(gk=kwargs.get("gk") is not None, gv=kwargs.get("gv") is not None)
-    _refuse(cp_context=cp_context is not None)
+    refuse(gk=kwargs.get("gk") is not None, gv=kwargs.get("gv") is not None)
+    refuse(cp_context=cp_context is not None)
     if "head_first" in kwargs:
         raise DeprecationWarning("head_first has been removed; inputs are [B, T, H, ...]")
     chunk_size = _chunk_size(kwargs, (16, 32, 64))
@@ -117,7 +118,7 @@ def fused_recurrent_gated_delta_rule(
     **kwargs: Any,
 ) -> Result:
     """As `chunk_gated_delta_rule`, with fp32 arithmetic throughout. `gk` decays each key apart."""
-    _refuse(gv=gv is not None)
+    refuse(gv=gv is not None)
     v_first = _v_first(state_v_first, kwargs)
     if unknown := [name for name in kwargs if name not in _MODEL_KEYWORDS]:
         raise TypeError(f"unexpected keyword arguments: {', '.join(unknown)}")
@@ -172,7 +173,7 @@ def chunk_kda(
     **kwargs: Any,
 ) -> Result:
     """As `chunk_gated_delta_rule`, with `g` [B, T, HV, K]. `safe_gate` only steers FLA."""
-    _refuse(cp_context=cp_context is not None)
+    refuse(cp_context=cp_context is not None)
     chunk_size = _chunk_size(kwargs, (32, 64))
     _check_graph(use_graph, cu_seqlens, max_num_seqs)
     if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
@@ -304,9 +305,3 @@ def _v_first(state_v_first: bool, kwargs: dict[str, Any]) -> bool:
         raise ValueError("expected state_v_first or transpose_state_layout, got both")
     warnings.warn("transpose_state_layout is now state_v_first", DeprecationWarning, stacklevel=3)
     return bool(kwargs.pop("transpose_state_layout"))
-
-
-def _refuse(**used: bool) -> None:
-    for name, is_used in used.items():
-        if is_used:
-            raise ValueError(f"{name}: Dropforge does not support this option")
