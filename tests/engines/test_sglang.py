@@ -155,6 +155,7 @@ def unsupported(flag):
         unsupported("enable_linear_replayssm"),
         unsupported("enable_linear_replayssm_spec"),
         unsupported("enable_mis"),
+        unsupported("enable_nvidia_megakernel"),
         unsupported("enable_unified_memory"),
         unsupported("enable_torch_compile"),
     ],

@@ -128,12 +128,12 @@ class Server:
         self.cached = {}
         torch.manual_seed(0)
         self.weights = lone.Weights.random(dtype)
-        layer.requires_grad_(False)
-        layer.conv1d.weight[:, 0], layer.A_log[:], layer.dt_bias[:] = self.weights
-        layer.in_proj_qkvz.weight.normal_(std=HIDDEN**-0.5)
-        layer.in_proj_ba.weight.normal_(std=HIDDEN**-0.5)
-        layer.norm.weight.uniform_(0.5, 1.5)
-        layer.out_proj.weight.copy_(torch.eye(HIDDEN))
+        with torch.no_grad():
+            layer.conv1d.weight[:, 0], layer.A_log[:], layer.dt_bias[:] = self.weights
+            layer.in_proj_qkvz.weight.normal_(std=HIDDEN**-0.5)
+            layer.in_proj_ba.weight.normal_(std=HIDDEN**-0.5)
+            layer.norm.weight.uniform_(0.5, 1.5)
+            layer.out_proj.weight.copy_(torch.eye(HIDDEN))
 
         spec = MambaSpec(
             shapes=layer.get_state_shape(), dtypes=layer.get_state_dtype(), block_size=BLOCK
@@ -156,6 +156,7 @@ class Server:
         new.blocks[new.column] = block
         return new
 
+    @torch.inference_mode()
     def step(self, *rows, pad_rows=0, pad_tokens=0):
         """Full graphs pad a batch with empty rows; piecewise graphs only with tokens."""
         for request, tokens, _ in rows:
@@ -165,7 +166,7 @@ class Server:
         hidden[offsets[-1] :] = torch.nan
         self.metadata = self._metadata(rows, offsets, pad_rows, len(hidden))
         before = self.pages.clone()
-        with torch.inference_mode(), set_forward_context({NAME: self.metadata}, self.settings):
+        with set_forward_context({NAME: self.metadata}, self.settings):
             out = self.layer(hidden)
         named, tensors = set(), (*self._project(hidden), out)
         for row, (first, last) in zip(rows, itertools.pairwise(offsets), strict=True):

@@ -36,6 +36,7 @@ def obstacle(runner: ModelRunner, kind: type) -> str | None:
         "--enable-linear-replayssm": settings.mamba.enable_linear_replayssm,
         "--enable-linear-replayssm-spec": settings.mamba.enable_linear_replayssm_spec,
         "--enable-mis": settings.features.enable_mis,
+        "--enable-nvidia-megakernel": settings.kernel.enable_nvidia_megakernel,
         "--enable-unified-memory": get_memory().enable_unified_memory,
         "--enable-torch-compile": get_flags().capture.enable_torch_compile,
         "gdn_round_beta_to_input_dtype": getattr(
@@ -61,9 +62,8 @@ class DropforgeGDNBackend(GDNAttnBackend):
         super().__init__(model_runner)
         self._batch_invariant = get_exec().deterministic.enable_deterministic_inference
         self._first_layer = min(self.state_layer_indices, default=None)
-        # These two are made once a batch, for all of its layers.
-        self._prefills: dict[str, Any] = {}
-        self._parents: Tensor | None = None
+        self._prefills: dict[str, Any] = {}  # made once a batch, for all of its layers
+        self._parents: Tensor | None = None  # likewise, by the first layer
         self._graph_positions = torch.empty(
             self.prefill_graph_max_seqs, dtype=torch.int32, device=self.device
         )
