@@ -54,6 +54,37 @@ TEST_P(Layer, DecodesBeforeAPrefillThatNeedsScratch) {
               GetParam());
 }
 
+bool same_result(const Array& a, const Array& b) {
+  return std::memcmp(a.memory->result(), b.memory->result(), a.memory->bytes()) == 0;
+}
+
+TEST_P(Layer, HistoriesPastTwoToTheThirtyOneElements) {
+  for (const int length : {1, 20}) {
+    const Scene near({.lengths = {length}, .packed = false}, GetParam());
+    const Scene far(near.spec, GetParam());
+    constexpr int kSlot = 2;
+    constexpr std::int64_t kStride = (std::int64_t{1} << 30) + 8;
+    const std::int64_t slot_bytes = 2 * near.histories.strides[0];
+    const Bytes pool = allocate(far.device, 2 * kSlot * kStride + slot_bytes);
+    std::byte* const own = far.histories.memory->on_device() + kSlot * slot_bytes;
+    for (const Scene* s : {&near, &far}) {
+      s->indices.array.set_integers({kSlot});
+      s->upload();
+    }
+    run_layer(near.layer_args());
+    gdn::LayerArgs args = far.layer_args();
+    args.conv.state->data = pool.get();
+    args.conv.state->strides[0] = kStride;
+    copy(far.device, pool.get() + 2 * kSlot * kStride, own, slot_bytes);
+    run_layer(args);
+    copy(far.device, own, pool.get() + 2 * kSlot * kStride, slot_bytes);
+    near.download();
+    far.download();
+    EXPECT_TRUE(same_result(near.out, far.out));
+    EXPECT_TRUE(same_result(near.histories, far.histories));
+  }
+}
+
 /// The worst head's relative error, over all tokens or all slots.
 double worst_head(const Array& got, const Array& right) {
   double worst = 0;
@@ -103,9 +134,7 @@ TEST_P(Layer, AShortPromptAndThenDecodesEqualOnePass) {
   const double bound = runs_hopper_kernels(GetParam()) ? 8e-3 : 3e-3;
   for (const int prompt : {1, 2}) {
     const Scene steps = run(prompt);
-    const Memory& histories = *once.histories.memory;
-    EXPECT_EQ(std::memcmp(histories.result(), steps.histories.memory->result(), histories.bytes()),
-              0);
+    EXPECT_TRUE(same_result(steps.histories, once.histories));
     EXPECT_LE(worst_head(steps.out, once.out), bound);
     EXPECT_LE(worst_head(steps.states, once.states), bound);
   }

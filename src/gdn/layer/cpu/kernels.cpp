@@ -49,6 +49,12 @@ void fill(const Line& line, Row& row) {
   read(line, row.at);
 }
 
+/// The compiler needs to see a stride of 1 to store whole vectors.
+void drain(const Row& row, const Line& line) {
+  if (line.stride == 1) return write(row.at, {line.data, line.dtype, 1, line.size});
+  write(row.at, line);
+}
+
 /// Neighbouring channels, as history.h asks for them.
 class Channels {
  public:
@@ -85,16 +91,16 @@ class Channels {
         sum = hn::MulAdd(load(taps_[i].at + c), load(window_[i]->at + c), sum);
       store(activate(p_.activation, sum), result.at + c);
     }
-    write(result.at, line(out));
+    drain(result, line(out));
   }
 
   void save(int count, const Sheets& to) const {
-    for (int i = 0; i < count; ++i) write(window_[i]->at, line(to.from(0, count - 1 - i)));
+    for (int i = 0; i < count; ++i) drain(*window_[i], line(to.from(0, count - 1 - i)));
   }
 
   void zero(const Sheets& out) const {
     static constexpr Row kZeros{};
-    write(kZeros.at, line(out));
+    drain(kZeros, line(out));
   }
 
  private:
@@ -107,7 +113,7 @@ class Channels {
     constexpr int kLineBytes = 64;
     if (token.channel_bytes != token.element_bytes) return;
     for (int at = 0; at < count_ * token.element_bytes; at += kLineBytes) {
-      __builtin_prefetch(token.at(first_) + at);
+      __builtin_prefetch(token.at(first_) + at, 0, 2);  // In the L1 they would share a few sets.
     }
   }
 
@@ -161,7 +167,7 @@ void normalise_rows(const NormParams& p, std::int64_t first_row, std::int64_t co
         const Vector y = hn::Mul(hn::Mul(load(x.at + i), factor), gain);
         store(squares == 0.0F ? hn::Zero(kTag) : y, z.at + i);
       }
-      write(z.at, out);
+      drain(z, out);
     }
   }
 }
