@@ -26,7 +26,7 @@ TEST_P(Conv, RandomCalls) {
 }
 
 TEST_P(Conv, LengthsAroundARun) {
-  for (const int length : {8, 9, 18, 19, 20, 35, 36}) {
+  for (const int length : {8, 9, 10, 11, 12, 19, 20, 35, 36}) {
     check_conv({.lengths = {length, length}, .packed = false, .key_size = 132}, GetParam());
   }
 }

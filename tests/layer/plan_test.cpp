@@ -36,6 +36,19 @@ TEST(Plan, OtherDecodesAreNot) {
   EXPECT_FALSE(is_one_launch({.dtype = DType::kFloat32}));
 }
 
+TEST(Plan, TheEdgeKernelWalksEveryDraft) {
+  const auto has_body = [](const Spec& spec) {
+    const gdn::ConvCall call = gdn::validate_conv(Scene(spec, Target::kCpu).conv_args());
+    return gdn::has_conv_body(call.batch, call.conv);
+  };
+  for (const Mode mode :
+       {Mode::kPlain, Mode::kCheckpoints, Mode::kAccepted, Mode::kWindows, Mode::kTree}) {
+    const Spec spec{.lengths = {7, 7}, .mode = mode, .key_size = 4, .value_size = 4};
+    EXPECT_EQ(has_body(spec), !spec.verifies());
+  }
+  EXPECT_FALSE(has_body({.in_place = true}));
+}
+
 TEST(Plan, AlignedRowsMoveInVectors) {
   const auto fits = [](const Spec& spec) {
     const Scene s(spec, Target::kCpu);

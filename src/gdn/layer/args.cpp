@@ -110,6 +110,7 @@ class ConvReader {
   }
 
   void read_drafts(const std::optional<Drafts>& drafts) {
+    p_.verifies = drafts.has_value();
     if (conv_.windows && !drafts) check_.fail("conv.windows", "none without drafts", "a tensor");
     if (conv_.windows) read_windows(*conv_.windows, *drafts);
     if (!drafts || !drafts->accepted) return;

@@ -37,7 +37,7 @@ class ConvSequence {
   [[nodiscard]] DROPFORGE_HOST_DEVICE const Sheets& x() const { return x_; }
   [[nodiscard]] DROPFORGE_HOST_DEVICE int live_tokens() const { return slots_.live ? length_ : 0; }
 
-  /// Of a live sequence's outputs, only the first `reach` are written.
+  /// Of a live sequence's outputs, only the first `reach` are written. Drafts need them all.
   template <class Channels>
   DROPFORGE_HOST_DEVICE void run(Channels& channels, int reach) const {
     if (!slots_.live) {

@@ -66,6 +66,7 @@ struct ConvParams {
   int width = 0;
   int state_columns = 0;
   Activation activation = Activation::kSilu;
+  bool verifies = false;
   bool slot_is_in_drafts = false;  ///< in the first column of their slots
   bool zeroes_padding = true;      ///< the recurrence does not read those rows
 };

@@ -101,6 +101,11 @@ LayerParams stage(LayerParams p, void* staging) {
   return p;
 }
 
+bool has_conv_body(const Params& batch, const ConvParams& p) {
+  const int longest = batch.offsets.data != nullptr ? batch.tokens : batch.uniform_length;
+  return batch.sequences > 0 && longest > kShortTokens && p.x.data != p.out.data && !p.verifies;
+}
+
 bool has_one_narrow_dtype(const ConvParams& p) {
   const auto others = {p.weight, p.bias, p.source, p.checkpoints, p.windows.first};
   return p.x.element_bytes == 2 && std::ranges::all_of(others, [&](const Sheets& other) {

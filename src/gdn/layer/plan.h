@@ -31,6 +31,11 @@ constexpr int kTunedConvWidth = 4;
 constexpr int kFusedBlocksPerHead = 2;
 constexpr int kMaxClusterBlocks = 8;
 
+/// Sequences of up to this many tokens need only the convolution's edge kernel.
+constexpr int kShortTokens = 8;
+/// Whether the body kernel runs, which leaves to that one only the first W - 1 of a sequence.
+bool has_conv_body(const Params& batch, const ConvParams& p);
+
 /// Calls that these refuse run on general kernels.
 bool has_one_narrow_dtype(const ConvParams& p);
 bool fits_vector_conv(const ConvParams& p);

@@ -33,7 +33,7 @@ struct Tiling {
 };
 
 constexpr int kChannels = 4;  ///< of a thread
-constexpr int kTokens = 16;   ///< likewise, all of them in flight at once
+constexpr int kTokens = 8;    ///< likewise, all of them in flight at once
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads)

@@ -16,7 +16,6 @@ namespace dropforge::gdn::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kShortTokens = 8;
 
 /// W is 4, and every tensor has this dtype.
 template <DType kDType>
@@ -168,8 +167,7 @@ void launch_conv(const Params& batch, const ConvParams& p, const DeviceFacts& de
                  Stream stream) {
   const bool packed = batch.offsets.data != nullptr;
   const int length = packed ? batch.tokens : batch.uniform_length;
-  const bool has_body =
-      batch.sequences > 0 && length > kShortTokens && p.x.data != p.out.data && !has_drafts(batch);
+  const bool has_body = has_conv_body(batch, p);
   if (has_body) launch_conv_body(p, packed ? 1 : batch.sequences, length, device, stream);
 
   const auto edges = !has_one_narrow_dtype(p) || p.width != kTunedConvWidth ? launch_edges<General>

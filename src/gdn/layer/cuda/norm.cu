@@ -11,7 +11,7 @@ namespace dropforge::gdn::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTokens = 4;
+constexpr int kTokens = 2;
 constexpr int kWidth = sizeof(RowPiece) / 2;
 
 /// kLanes lanes take one head of kTokens tokens, in one access each for a row. Blocks start from
