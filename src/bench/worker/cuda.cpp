@@ -56,13 +56,18 @@ class Card final : public Processor {
   }
 
   double time_us(Graph graph, const std::function<void()>& /*work*/) override {
-    check_cuda(cudaEventRecord(start_.get(), stream()), "recording an event");
-    check_cuda(cudaGraphLaunch(std::bit_cast<cudaGraphExec_t>(graph), stream()),
+    // New events on the default stream, as PyTorch scripts time a replay. Each choice shows in one
+    // that is short.
+    wait();
+    const Owned<cudaEvent_t> start = make_event();
+    check_cuda(cudaEventRecord(start.get()), "recording an event");
+    check_cuda(cudaGraphLaunch(std::bit_cast<cudaGraphExec_t>(graph), nullptr),
                "launching the graph");
-    check_cuda(cudaEventRecord(end_.get(), stream()), "recording an event");
-    check_cuda(cudaEventSynchronize(end_.get()), "replaying the graph");
+    const Owned<cudaEvent_t> end = make_event();
+    check_cuda(cudaEventRecord(end.get()), "recording an event");
+    check_cuda(cudaEventSynchronize(end.get()), "replaying the graph");
     float ms = 0;
-    check_cuda(cudaEventElapsedTime(&ms, start_.get(), end_.get()), "reading the events");
+    check_cuda(cudaEventElapsedTime(&ms, start.get(), end.get()), "reading the events");
     return ms * 1e3;
   }
 
@@ -74,8 +79,6 @@ class Card final : public Processor {
   int index_;
   Owned<cudaStream_t> stream_ = create("making a stream", cudaStreamCreateWithFlags,
                                        cudaStreamDestroy, unsigned{cudaStreamNonBlocking});
-  Owned<cudaEvent_t> start_ = make_event();
-  Owned<cudaEvent_t> end_ = make_event();
   Owned<cudaGraphExec_t> graph_;
 };
 
