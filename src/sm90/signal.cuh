@@ -28,9 +28,11 @@ class Signal {
   static_assert((kDepth & (kDepth - 1)) == 0, "steps before 0 wrap around at 2^32");
 
  public:
-  /// One barrier per calling lane; at least kDepth must call.
+  /// By a warp. One lane does it all: shared among lanes, it becomes a loop with a fence a turn.
   __device__ void init(uint32_t lane, uint32_t arrivals) {
-    if (lane < kDepth) cuda::ptx::mbarrier_init(&barriers_[lane], arrivals);
+    if (lane != 0) return;
+#pragma unroll
+    for (uint64_t& barrier : barriers_) cuda::ptx::mbarrier_init(&barrier, arrivals);
   }
 
   __device__ uint64_t* barrier(uint32_t step) { return &barriers_[step % kDepth]; }
