@@ -87,8 +87,7 @@ void plan_chain(const Params& p, int sms, ChunkedPlan& plan) {
 
   // Lanes pay most when one sequence has all the tokens. A uniform batch has known lengths.
   const std::int64_t total = whole_cost(longest) * (p.offsets.data == nullptr ? p.sequences : 1);
-  const int lanes =
-      can_have_long(p, plan.long_rule) ? lanes_for(longest, total, p.value_heads, sms) : 1;
+  const int lanes = can_have_long(p, plan.long_rule) ? lanes_for(p, longest, total, sms) : 1;
   const bool can_split =
       lanes > 1 && lanes_cost(longest, lanes) + cost::kSchedule < halves_cost(longest);
   plan.scheduled = can_be_uneven || can_split;
@@ -113,8 +112,9 @@ void plan_solve(const Params& p, int sms, ChunkedPlan& plan) {
 bool fits_chunked(const Params& p, const DeviceFacts& device) {
   constexpr int kCopyBytes = 16;
   return device.compute_capability == 90 && p.tokens > 0 && p.sequences > 0 && tuned_shape(p) &&
-         is_plain(p) && movable_rows(p, kCopyBytes) && movable(p.source, kCopyBytes) &&
-         movable(p.target, kCopyBytes);
+         has_plain_tokens(p) && !has_drafts(p) && movable_rows(p, kCopyBytes) &&
+         movable(p.source, kCopyBytes) && movable(p.target, kCopyBytes) &&
+         movable(p.checkpoints.pool, kCopyBytes);
 }
 
 bool fits_tiles(const Params& p) {
@@ -138,6 +138,7 @@ ChunkedPlan plan_chunked(const Params& p, const DeviceFacts& device) {
   const std::int64_t rows = std::int64_t{p.tokens} * (2 * p.key_heads + p.value_heads);
   ChunkedPlan plan;
   plan.long_rule = long_rule(p, device.multiprocessors);
+  plan.group = p.value_heads / p.key_heads;
   plan.fits_cache = rows * kTunedHeadSize * dtype_size(p.dtype) <= device.l2_bytes;
   plan_chain(p, device.multiprocessors, plan);
   plan_solve(p, device.multiprocessors, plan);

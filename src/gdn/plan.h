@@ -21,6 +21,7 @@ constexpr int kMaxHeadsPerSolve = 4;
 
 struct ChunkedPlan {
   LongRule long_rule;
+  int group = 1;            ///< value heads to a key head
   int solve_blocks = 0;     ///< 0 if no sequence can be long
   int heads_per_solve = 1;  ///< value heads that share one product of q and k
   int chain_blocks = 0;

@@ -64,6 +64,7 @@ constexpr int kNoPlace = -1;
 struct alignas(16) Job {
   std::int64_t source;  ///< the slot to start from, or kNoSlot
   std::int64_t target;  ///< the slot to finish in, or kNoSlot
+  int sequence;
   int begin;
   int end;
   int place;                ///< of its first chunk, or kNoPlace if the job solves its own
@@ -71,6 +72,15 @@ struct alignas(16) Job {
   std::int16_t folds;       ///< and fold in the summaries of this many lanes after it
   std::int16_t lane;        ///< finish in this lane's summary instead, or kNoLane
   JobKind kind;
+  bool continues = false;  ///< a leg that takes the state as the leg before left it
+  bool saves = false;      ///< a leg whose target is a checkpoint's slot
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE bool is_half() const {
+    return kind == JobKind::kLowHalf || kind == JobKind::kHighHalf;
+  }
+  [[nodiscard]] DROPFORGE_HOST_DEVICE bool has_output() const {
+    return kind == JobKind::kWhole || is_half();
+  }
 };
 
 DROPFORGE_HOST_DEVICE int chunks_of(const Sequence& s) { return ceil_div(s.end - s.begin, kChunk); }
@@ -97,20 +107,22 @@ DROPFORGE_HOST_DEVICE int tokens_in_use(const Params& p) {
   return first >= 0 && last > first ? last - first : p.tokens;
 }
 
-/// Whether a span changes anything. An empty sequence may still have a state to copy or clear.
+/// Whether a span changes anything. An empty sequence may still have a state to copy, clear or
+/// save.
 DROPFORGE_HOST_DEVICE bool has_work(const Params& p, const Sequence& s) {
   if (s.end > s.begin) return true;
   const Pool& from = p.source;
   const Pool& to = p.target;
   const bool in_place = s.slots.source == s.slots.target && from.data == to.data &&
                         from.slot_stride == to.slot_stride && from.key_stride == to.key_stride;
-  return s.slots.live && s.slots.target != kNoSlot && !in_place;
+  return s.slots.live && ((s.slots.target != kNoSlot && !in_place) || has_checkpoints(p));
 }
 
-DROPFORGE_HOST_DEVICE Job job_of(const Sequence& s, bool is_long, JobKind kind) {
+DROPFORGE_HOST_DEVICE Job job_of(int n, const Sequence& s, bool is_long, JobKind kind) {
   if (!s.slots.live) kind = JobKind::kPadding;
   return {s.slots.source,
           s.slots.target,
+          n,
           s.begin,
           s.end,
           is_long ? first_place(s.begin) : kNoPlace,
@@ -146,6 +158,12 @@ DROPFORGE_HOST_DEVICE int lanes_for(int chunks, std::int64_t total_cost, int hea
   return lanes > 1 && lanes_cost(chunks, lanes) < halves_cost(chunks) ? lanes : 1;
 }
 
+/// The same for a call. Where a sequence is cut depends on its batch, and changes its last bits.
+DROPFORGE_HOST_DEVICE int lanes_for(const Params& p, int chunks, std::int64_t total_cost, int sms) {
+  const int lanes = lanes_for(chunks, total_cost, p.value_heads, sms);
+  return p.batch_invariant ? std::min(lanes, 1) : lanes;
+}
+
 DROPFORGE_HOST_DEVICE int max_summaries(int sms) { return sms / 2; }
 
 /// The most tokens that one job of padding zeroes.
@@ -156,15 +174,16 @@ DROPFORGE_HOST_DEVICE std::int64_t max_jobs(const Params& p, int sms) {
   return std::int64_t{span_count(p)} + p.tokens / kPaddingPerJob + std::int64_t{2} * sms;
 }
 
-/// Job `part` (0 or 1) of `lane`'s `phase` (0 or 1), for a sequence whose lanes start at `first`.
-DROPFORGE_HOST_DEVICE Job lane_job(const Sequence& s, int first, int lanes, int lane, int phase,
-                                   int part) {
+/// Job `part` (0 or 1) of `lane`'s `phase` (0 or 1), for sequence `n`, whose lanes
+/// start at `first`.
+DROPFORGE_HOST_DEVICE Job lane_job(int n, const Sequence& s, int first, int lanes, int lane,
+                                   int phase, int part) {
   const int segment = lane + phase;
   const auto cut = [&](int i) {
     const int chunk = i * (chunks_of(s) / (lanes + 1)) + std::min(i, chunks_of(s) % (lanes + 1));
     return i > lanes ? s.end : s.begin + chunk * kChunk;
   };
-  Job job = job_of(s, true, part == 0 ? JobKind::kLowHalf : JobKind::kHighHalf);
+  Job job = job_of(n, s, true, part == 0 ? JobKind::kLowHalf : JobKind::kHighHalf);
   job.begin = cut(segment);
   job.end = cut(segment + 1);
   job.place += (job.begin - s.begin) / kChunk;

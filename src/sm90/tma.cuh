@@ -72,6 +72,12 @@ __device__ __forceinline__ void store_tile(const TileAt& to, const Tile& from,
       : "memory");
 }
 
+/// Asks the L2 for a tile that is to be loaded soon.
+__device__ __forceinline__ void hint_tile(const TileAt& at) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::DROPFORGE_AT(at));
+}
+
 #undef DROPFORGE_AT
 
 /// Addresses and size are multiples of 16 bytes.

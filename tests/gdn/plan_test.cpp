@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <vector>
 
+#include "gdn/job_legs.h"
 #include "support/random.h"
 
 namespace dropforge::gdn {
@@ -205,17 +207,17 @@ TEST(Plan, LanesRunEveryChunkOnceAndInOrder) {
     const int lanes = r.between(2, 20);
     const int begin = r.between(0, 1000);
     const Sequence s{begin, begin + r.between(kChunk * lanes + 1, 100000), {3, 4, true}};
-    Job before = lane_job(s, kFirstLane, lanes, 0, 0, 0);
+    Job before = lane_job(0, s, kFirstLane, lanes, 0, 0, 0);
     ASSERT_EQ(before.begin, s.begin);
     ASSERT_EQ(before.source, 3);
     for (int lane = 0; lane < lanes; ++lane) {
       // The lane sums up the segment that ran before its own.
-      const Job summary = lane_job(s, kFirstLane, lanes, lane, 0, 1);
+      const Job summary = lane_job(0, s, kFirstLane, lanes, lane, 0, 1);
       ASSERT_EQ(std::pair(summary.begin, summary.end), std::pair(before.begin, before.end));
       ASSERT_EQ(summary.lane, kFirstLane + lane);
       ASSERT_EQ(before.target, kNoSlot);
 
-      const Job job = lane_job(s, kFirstLane, lanes, lane, 1, 0);
+      const Job job = lane_job(0, s, kFirstLane, lanes, lane, 1, 0);
       ASSERT_EQ(job.begin, before.end);
       ASSERT_LT(job.begin, job.end);
       ASSERT_EQ((job.place - first_place(s.begin)) * kChunk, job.begin - s.begin);
@@ -224,6 +226,71 @@ TEST(Plan, LanesRunEveryChunkOnceAndInOrder) {
     }
     ASSERT_EQ(before.end, s.end);
     ASSERT_EQ(before.target, 4);
+  }
+}
+
+TEST(Plan, ABatchInvariantCallIsNeverCutIntoSegments) {
+  Batch batch({32768}, 2, 8);
+  batch.p.batch_invariant = true;
+  EXPECT_EQ(lanes_for(batch.p, 512, whole_cost(512), 132), 1);
+}
+
+/// The legs of the jobs that write the output of a batch's last sequence, in order.
+std::vector<Job> legs_of(const Batch& batch, int lanes) {
+  const int n = batch.p.sequences - 1;
+  const Sequence s = batch.spans()[n];
+  std::vector<Job> jobs{lanes > 1 ? lane_job(n, s, 0, lanes, 0, 0, 0)
+                                  : job_of(n, s, true, JobKind::kWhole)};
+  for (int lane = 0; lanes > 1 && lane < lanes; ++lane)
+    jobs.push_back(lane_job(n, s, 0, lanes, lane, 1, 0));
+  std::vector<Job> all;
+  for (const Job& job : jobs) {
+    for (JobLegs legs(batch.p, job); legs.remain();) all.push_back(legs.next(batch.p));
+  }
+  return all;
+}
+
+TEST(Plan, LegsSaveEachCheckpointOnceAndKeepTheChunksInPlace) {
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    SCOPED_TRACE(seed);
+    Random r(seed);
+    const int begin = r.between(0, 100);
+    const int length = r.pick({0, 1, 64, 128, 640, r.between(0, 900)});
+    Batch batch({begin, length}, 1, 1);
+    Params& p = batch.p;
+    std::vector<int> positions(r.between(1, 8));
+    for (int& x : positions) x = r.between(-1, length + 1) / r.pick({1, 64}) * r.pick({1, 1, 64});
+    std::ranges::sort(positions);
+    p.checkpoints.positions = {{positions.data()}, 0, 1, static_cast<int>(positions.size())};
+    p.checkpoints.slots = p.checkpoints.positions;  // A slot's number is its position.
+    p.checkpoints.pool.slots = length + 1;
+    std::set<int> wanted;
+    for (const int x : positions) {
+      if (x >= 0 && x <= length) wanted.insert(x);
+    }
+
+    const std::vector<Job> legs = legs_of(batch, r.between(1, std::max(1, length / kChunk - 1)));
+    int reached = 0;
+    for (const Job& leg : legs) {
+      ASSERT_EQ(leg.begin - begin, reached);
+      const int last = leg.end - begin;
+      if (leg.place != kNoPlace) {
+        ASSERT_EQ((leg.place - first_place(begin)) * kChunk, reached);
+        ASSERT_TRUE(last % kChunk == 0 || last == length);
+      } else {
+        ASSERT_LE(last, (reached / kChunk + 1) * kChunk);
+      }
+      if (leg.saves) {
+        ASSERT_EQ(leg.target, last);
+        ASSERT_EQ(wanted.erase(last), 1U);
+      } else {
+        ASSERT_EQ(leg.target, &leg == &legs.back() ? 1 : kNoSlot);
+      }
+      ASSERT_EQ(leg.source, &leg == &legs.front() ? 1 : kNoSlot);
+      reached = last;
+    }
+    ASSERT_EQ(reached, length);
+    ASSERT_TRUE(wanted.empty());
   }
 }
 

@@ -33,9 +33,11 @@ class SpanCursor {
  public:
   __device__ Sequence seek(const Params& p, int n, int lane) {
     const int last = min(n, p.sequences);
-    if (p.offsets.data == nullptr) return sequence_at(p, n, offset_at(p, last));
     // These loads do not wait for the reduction, so the look-up costs one trip to memory.
     const Bounds bounds = bounds_of(p, n);
+    if (p.offsets.data == nullptr)
+      return resolve(bounds, n < p.sequences ? bounds.first : p.tokens);
+#pragma unroll 1
     for (int i = next_ + lane; i <= last; i += kWarpSize) begin_ = max(begin_, offset_at(p, i));
     begin_ = __reduce_max_sync(kAllLanes, begin_);
     next_ = last + 1;

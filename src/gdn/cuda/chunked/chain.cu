@@ -12,7 +12,7 @@
 //                     solver.cuh       between chunks, M and P, unless solve.cu found them ahead
 //   warpgroup 2       movers.cuh       a warp picks tasks and loads, one stores, two bring gates
 //
-// schedule.h says how sequences become tasks.
+// schedule.h says how sequences become jobs, and job_legs.h how checkpoints cut them.
 
 #include "core/launch.cuh"
 #include "gdn/cuda/chunked/movers.cuh"
@@ -55,12 +55,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     sm90::take_registers<kChainRegisters>();
     const Recurrence<Element> recurrence(args, shared, warp / kGroupWarps, warp % kGroupWarps,
                                          lane);
-    for_each_task(shared, [&](const Task& task, uint32_t step) { recurrence.run(task, step); });
+    State state{};
+    for_each_task(shared,
+                  [&](const Task& task, uint32_t step) { recurrence.run(task, step, state); });
   } else {
     sm90::give_up_registers<kMoverRegisters>();
     if (warp == kLoaderWarp) Loader(args, shared, lane).run();
     if (warp == kStorerWarp) run_storer(args, shared);
-    if (warp >= kFirstGateWarp) run_gates(args.p, shared, warp - kFirstGateWarp, lane);
+    if (warp >= kFirstGateWarp) run_gates(args, shared, warp - kFirstGateWarp, lane);
   }
 }
 
@@ -88,6 +90,7 @@ void launch_chain(const Params& p, const ChunkedPlan& plan, const Board& board,
                        solved_k,
                        map_pool(p, p.source),
                        map_pool(p, p.target),
+                       map_pool(p, p.checkpoints.pool),
                        p,
                        board,
                        plan};

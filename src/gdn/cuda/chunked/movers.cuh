@@ -27,12 +27,16 @@ class Loader {
       const Job job = plan.scheduled ? args_.board.jobs[number] : direct_job(cursor, number);
       if (job.kind == JobKind::kPadding) {
         zero_output(job, head);
+        continue;
+      }
+      await_summaries(job, head);
+      if (has_checkpoints(p)) {
+        feed_legs(job, head);
       } else {
-        await_summaries(job, head);
-        feed(post({job, head, ceil_div(job.end - job.begin, kChunk)}));
+        feed(post(job, head));
       }
     }
-    post({kNoJob});
+    post(Job{kNoJob}, 0);
   }
 
  private:
@@ -50,11 +54,12 @@ class Loader {
   __device__ Job direct_job(SpanCursor& cursor, int number) const {
     const bool halves = args_.plan.parts == 2;
     const bool second = halves && number % 2 == 1;
-    const Sequence span = cursor.seek(args_.p, halves ? number / 2 : number, lane_);
+    const int n = halves ? number / 2 : number;
+    const Sequence span = cursor.seek(args_.p, n, lane_);
     if (!has_work(args_.p, span) || (second && !span.slots.live)) return kNoJob;
     const JobKind kind = second ? JobKind::kHighHalf : halves ? JobKind::kLowHalf : JobKind::kWhole;
     return job_of(
-        span,
+        n, span,
         args_.plan.solve_blocks > 0 && args_.plan.long_rule.holds(span, tokens_in_use(args_.p)),
         kind);
   }
@@ -80,22 +85,31 @@ class Loader {
     sm90::order_global_for_tma();
   }
 
-  __device__ const Task& post(const Task& task) {
+  /// Only the first lane's job counts.
+  __device__ const Task& post(const Job& job, int head) {
     shared_.task_finished.wait(posted_ - Shared::kTasks);
     Task& posted = shared_.tasks[posted_ % Shared::kTasks];
-    if (lane_ == 0) posted = task;
+    const int key_head = uint32_t(head) / uint32_t(args_.plan.group);
+    if (lane_ == 0) posted = {job, head, key_head, ceil_div(job.end - job.begin, kChunk)};
     __syncwarp();
     shared_.task_posted.arrive(posted_++);
     return posted;
   }
 
+  __device__ void feed_legs(const Job& job, int head) {
+    JobLegs& legs = shared_.legs;
+    if (lane_ == 0) legs = JobLegs(args_.p, job);
+    do {
+      feed(post(lane_ == 0 ? legs.next(args_.p) : Job{}, head));
+    } while (__any_sync(kAllLanes, lane_ == 0 && legs.remain()));
+  }
+
   __device__ void feed(const Task& task) {
-    const int key_head = uint32_t(task.head) / uint32_t(args_.p.value_heads / args_.p.key_heads);
     const int steps = task.steps();
     for (int i = 0; i < steps; ++i, ++step_) {
       const int chunk = task.chunk_at(i);
       if (chunk >= 0) {
-        load_chunk(task, i, chunk, key_head);
+        load_chunk(task, i, chunk);
         continue;
       }
       shared_.stored.wait(step_ - Shared::kStages);
@@ -125,10 +139,10 @@ class Loader {
     return sizeof(transition);
   }
 
-  __device__ void load_chunk(const Task& task, int i, int chunk, int key_head) const {
+  __device__ void load_chunk(const Task& task, int i, int chunk) const {
     Stage& stage = shared_.stage(step_);
     const sm90::TokenRun run = task.run(chunk);
-    const sm90::TokenRun keys{run.first, run.count, key_head};
+    const sm90::TokenRun keys = task.keys(chunk);
     const sm90::TokenRun values{run.first, task.kind == JobKind::kTransition ? 0 : run.count,
                                 run.head};
     const bool solves = task.solves(), output = task.has_output();
@@ -168,9 +182,20 @@ class Loader {
   uint32_t step_ = 0;
 };
 
+/// A task that solves its own chunks holds two stages at once, so its loads start late. A gate warp
+/// is two steps ahead of them.
+__device__ __forceinline__ void hint_keys(const Arguments& args, sm90::TokenRun keys) {
+  if (args.plan.fits_cache || !sm90::elect_one()) return;
+  for (int column = 0; column < kTunedHeadSize; column += Tile::kSide) {
+    sm90::hint_tile({args.k, keys, column});
+    sm90::hint_tile({args.q, keys, column});
+  }
+}
+
 /// The gate warps take turns at the steps, and bring the gates of those that are to be solved.
-__device__ __forceinline__ void run_gates(const Params& p, Shared& shared, uint32_t turn,
+__device__ __forceinline__ void run_gates(const Arguments& args, Shared& shared, uint32_t turn,
                                           int lane) {
+  const Params& p = args.p;
   for_each_task(shared, [&](const Task& task, uint32_t first_step) {
     for (int i = (turn - first_step) % kGateWarps; i < task.steps(); i += kGateWarps) {
       const uint32_t step = first_step + i;
@@ -179,6 +204,7 @@ __device__ __forceinline__ void run_gates(const Params& p, Shared& shared, uint3
       if (needed) {
         const sm90::TokenRun run = task.run(task.chunk_at(i));
         piece = sum_gates(p, chunked::load_chunk_gates(p, run, lane), run.count, lane);
+        if (step >= Shared::kStages) hint_keys(args, task.keys(task.chunk_at(i)));
       }
       shared.await_room(step, i);
       if (needed) store_gates(piece, lane, shared.stage(step).gates);
@@ -200,7 +226,7 @@ __device__ __forceinline__ void run_storer(const Arguments& args, Shared& shared
       sm90::publish_tiles();  // On behalf of the writers, who have no time for it.
       if ((output || state) && sm90::elect_one()) {
         if (state) {
-          for_each_state_tile(args.p.target, args.target, task.target, task.head,
+          for_each_state_tile(args.pool_of(task), args.map_of(task), task.target, task.head,
                               task.skipped_tile(), stage.tiles(), [](Tile& tile, sm90::TileAt at) {
                                 sm90::store_tile(at, tile, Reuse::kNever);
                               });

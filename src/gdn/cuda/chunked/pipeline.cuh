@@ -5,6 +5,7 @@
 
 #include "core/warp.cuh"
 #include "gdn/cuda/chunked/solver.cuh"
+#include "gdn/job_legs.h"
 #include "gdn/plan.h"
 #include "sm90/signal.cuh"
 #include "sm90/tma.cuh"
@@ -26,16 +27,24 @@ constexpr int kGateWarps = 2;
 struct Arguments {
   sm90::RaggedMap q, k, v, out;
   sm90::RaggedMap solved_k;  ///< k, or Board::unit_keys
-  sm90::TileMap source, target;
+  sm90::TileMap source, target, checkpoints;
   Params p;
   Board board;
   ChunkedPlan plan;
+
+  __device__ const Pool& pool_of(const Job& job) const {
+    return job.saves ? p.checkpoints.pool : p.target;
+  }
+  __device__ const sm90::TileMap& map_of(const Job& job) const {
+    return job.saves ? checkpoints : target;
+  }
 };
 
-/// A job for one head. Its steps of the pipeline are its chunks, its start (the state from its
-/// slot, or each fold) and the state to its slot, as far as it has them.
+/// A leg of a job, for one head. Its steps of the pipeline are its chunks, its start (the state
+/// from its slot, or each fold) and the state to its slot, as far as it has them.
 struct Task : Job {
   int head;
+  int key_head;
   int chunks;  ///< 0 for an empty sequence, whose state passes through
 
   /// The chunks that come before the start: they are solved while the state is on its way.
@@ -50,10 +59,6 @@ struct Task : Job {
   }
 
   __device__ bool solves() const { return place == kNoPlace; }
-  __device__ bool is_half() const {
-    return kind == JobKind::kLowHalf || kind == JobKind::kHighHalf;
-  }
-  __device__ bool has_output() const { return kind == JobKind::kWhole || is_half(); }
   /// Tiles of 64 value rows: how many, and the first.
   __device__ int tiles() const { return is_half() ? 1 : 2; }
   __device__ int first_tile() const { return kind == JobKind::kHighHalf ? 1 : 0; }
@@ -62,6 +67,9 @@ struct Task : Job {
   __device__ sm90::TokenRun run(int chunk) const {
     const int first = begin + chunk * kChunk;
     return {first, min(end - first, kChunk), head};
+  }
+  __device__ sm90::TokenRun keys(int chunk) const {
+    return {run(chunk).first, run(chunk).count, key_head};
   }
 };
 
@@ -89,6 +97,7 @@ struct Shared {
   Stage stages[kStages];
   chunked::SolverScratch<1> solvers[2];
   Task tasks[kTasks];
+  JobLegs legs;  ///< the loader's, which has no registers for it
   // Deep enough for the gate warps, which see only every other step.
   sm90::Signal<8> loaded, values_loaded, done, stored;  ///< of steps; `loaded` is all but v
   sm90::Signal<kTasks> task_posted, task_finished;

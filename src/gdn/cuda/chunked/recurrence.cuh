@@ -20,10 +20,9 @@ class Recurrence {
 
   /// A task that solves its own chunks goes a pair at a time, and its start's steps come after the
   /// first pair's. In a half the second warpgroup is idle: it has no rows, but still solves.
-  __device__ void run(const Task& task, uint32_t step) const {
+  __device__ void run(const Task& task, uint32_t step, State& state) const {
     const bool idle = group_ >= task.tiles(), solves = task.solves();
     const int chunks = task.chunks;
-    State state;
     int chunk = 0;
     do {
       if (solves) solve_pair(task, chunk, step);
@@ -47,7 +46,7 @@ class Recurrence {
 
     if (task.target != kNoSlot) {
       take(step, [&](Stage& stage) {
-        if (!idle) write_state(args_.p.target, stage.tiles(), place(task), state);
+        if (!idle) write_state(args_.pool_of(task), stage.tiles(), place(task), state);
       });
     } else if (task.lane != kNoLane && !idle) {
       write_summary<Element>(task, summary_of(args_, task.lane, task.head), place(task), state);
@@ -64,7 +63,7 @@ class Recurrence {
     } else if (task.first_lane != kNoLane) {
       read_carry(summary_of(args_, task.first_lane, task.head), place(task), state);
       if (task.folds > 0) fold(task, step, state);
-    } else {
+    } else if (!task.continues) {
       set_state(task.kind == JobKind::kTransition ? 1.0F : 0.0F, place(task), state);
     }
   }

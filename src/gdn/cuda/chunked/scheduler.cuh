@@ -31,7 +31,7 @@ struct ScheduleScratch {
   int total_lanes;
   struct Lane {
     Sequence span;
-    int first, count;
+    int n, first, count;
   } lanes[kRanks];
 };
 
@@ -69,7 +69,7 @@ __device__ __forceinline__ void write_schedule(const Params& p, const ChunkedPla
            piece.begin = piece.end, piece.end = span.end) {
         if (!span.slots.live)
           piece.end = piece.begin + min(piece.end - piece.begin, kPaddingPerJob);
-        visit(piece);
+        visit(n, piece);
         if (piece.end == span.end) break;
       }
     }
@@ -77,22 +77,22 @@ __device__ __forceinline__ void write_schedule(const Params& p, const ChunkedPla
   const auto lanes_of = [&](const Sequence& span) {
     if (!plan.long_rule.holds(span, tokens)) return 0;
     const int64_t total = whole_cost(scratch.total_chunks, scratch.total_sequences);
-    return lanes_for(chunks_of(span), total, p.value_heads, plan.chain_blocks);
+    return lanes_for(p, chunks_of(span), total, plan.chain_blocks);
   };
 
-  for_each_span([&](const Sequence& span) {
+  for_each_span([&](int, const Sequence& span) {
     if (!span.slots.live) return;
     atomicAdd(&scratch.total_chunks, chunks_of(span));
     atomicAdd(&scratch.total_sequences, 1);
   });
   __syncthreads();
 
-  for_each_span([&](const Sequence& span) {
+  for_each_span([&](int n, const Sequence& span) {
     const int lanes = lanes_of(span);
     if (lanes > 1) {
       const int first_lane = atomicAdd(&scratch.total_lanes, lanes);
 #pragma unroll 1
-      for (int i = 0; i < lanes; ++i) scratch.lanes[first_lane + i] = {span, first_lane, lanes};
+      for (int i = 0; i < lanes; ++i) scratch.lanes[first_lane + i] = {span, n, first_lane, lanes};
     } else {
       atomicAdd(&jobs_by_rank[rank_of(chunks_of(span))], lanes + 1);
     }
@@ -109,20 +109,20 @@ __device__ __forceinline__ void write_schedule(const Params& p, const ChunkedPla
   }
   for (int i = threadIdx.x; i < 2 * per_phase; i += kRanks) {
     const int phase = i >= per_phase, lane = (i - phase * per_phase) / 2;
-    const auto& [span, first_lane, lanes] = scratch.lanes[lane];
+    const auto& [span, n, first_lane, lanes] = scratch.lanes[lane];
     board.jobs[i + phase * unsplit] =
-        lane_job(span, first_lane, lanes, lane - first_lane, phase, i % 2);
+        lane_job(n, span, first_lane, lanes, lane - first_lane, phase, i % 2);
   }
   __syncthreads();
 
-  for_each_span([&](const Sequence& span) {
+  for_each_span([&](int n, const Sequence& span) {
     const int lanes = lanes_of(span);
     if (lanes > 1) return;
     Job* jobs =
         board.jobs + per_phase + atomicAdd(&jobs_by_rank[rank_of(chunks_of(span))], lanes + 1);
-    jobs[0] = job_of(span, plan.long_rule.holds(span, tokens),
+    jobs[0] = job_of(n, span, plan.long_rule.holds(span, tokens),
                      lanes == 0 ? JobKind::kWhole : JobKind::kLowHalf);
-    if (lanes == 1) jobs[1] = job_of(span, true, JobKind::kHighHalf);
+    if (lanes == 1) jobs[1] = job_of(n, span, true, JobKind::kHighHalf);
   });
 }
 

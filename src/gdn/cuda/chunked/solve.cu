@@ -90,8 +90,8 @@ class ItemCursor {
   int chunks_through_ = 0;  ///< of the long sequences up to and with this lane's
 };
 
-__device__ __forceinline__ sm90::TokenRun keys_of(const Params& p, sm90::TokenRun run) {
-  return {run.first, run.count, run.head / (p.value_heads / p.key_heads)};
+__device__ __forceinline__ sm90::TokenRun keys_of(const ChunkedPlan& plan, sm90::TokenRun run) {
+  return {run.first, run.count, int(uint32_t(run.head) / uint32_t(plan.group))};
 }
 
 /// Starts the loads of an item: its tiles, and the gates of this warp's head.
@@ -102,7 +102,7 @@ __device__ __forceinline__ void start_loads(const Arguments& args, Shared& share
   if (warp < args.plan.heads_per_solve)
     gates = load_chunk_gates(args.p, {run.first, run.count, run.head + warp}, lane);
   if (warp != 0 || !sm90::elect_one()) return;
-  const sm90::TokenRun keys = keys_of(args.p, run);
+  const sm90::TokenRun keys = keys_of(args.plan, run);
   const auto reuse = args.plan.fits_cache ? sm90::Reuse::kNever : sm90::Reuse::kLikely;
   shared.loaded.arrive_expecting(0, sizeof(shared.q) + sizeof(shared.k));
   for (int i = 0; i < 2; ++i) {
@@ -114,10 +114,10 @@ __device__ __forceinline__ void start_loads(const Arguments& args, Shared& share
 /// Saves the keys that the solver has normalised in place, once for each key head.
 __device__ __forceinline__ void store_unit_keys(const Arguments& args, Shared& shared,
                                                 sm90::TokenRun run, int warp) {
-  const bool first_group = run.head % (args.p.value_heads / args.p.key_heads) == 0;
+  const bool first_group = run.head % args.plan.group == 0;
   if (!first_group || warp != 0 || !sm90::elect_one()) return;
   for (int i = 0; i < 2; ++i)
-    sm90::store_tile({args.unit_keys, keys_of(args.p, run), i * Tile::kSide}, shared.k[i]);
+    sm90::store_tile({args.unit_keys, keys_of(args.plan, run), i * Tile::kSide}, shared.k[i]);
   sm90::await_stores();
 }
 

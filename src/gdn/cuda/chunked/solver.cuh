@@ -48,6 +48,11 @@ class Solver {
     const int token = warp_ % 2 * kWarpSize + lane_;
     const float norm = p_.l2_norm ? normalise(key ? k : q, key, token, count) : 1.0F;
 
+    float kk[32], qk[32];
+    sm90::wgmma_begin();
+    sm90::wgmma_nt<Element, kKeySteps>(kk, sm90::Operand(k), sm90::Operand(k));
+    sm90::wgmma_nt<Element, kKeySteps>(qk, sm90::Operand(q), sm90::Operand(k));
+    sm90::wgmma_commit();
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
       if (key) {
@@ -57,11 +62,6 @@ class Solver {
                            records[head]);
       }
     }
-    float kk[32], qk[32];
-    sm90::wgmma_begin();
-    sm90::wgmma_nt<Element, kKeySteps>(kk, sm90::Operand(k), sm90::Operand(k));
-    sm90::wgmma_nt<Element, kKeySteps>(qk, sm90::Operand(q), sm90::Operand(k));
-    sm90::wgmma_commit();
     sm90::wgmma_wait<0>(kk, qk);
     sync();
     tiles_free();
