@@ -76,6 +76,8 @@ class Recurrence {
   __device__ void take(uint32_t step, Use use) const {
     shared_.loaded.wait(step);
     use(shared_.stage(step));
+    // An arrival can pass loads whose values are not yet used, and TMA would overwrite those.
+    sm90::publish_tiles();
     shared_.done.arrive(step);
   }
 
