@@ -27,6 +27,20 @@ TEST_P(Checkpoints, InLongSequences) {
            {{528, 1536, 2999}, {64, 528, 640}}, {{5, 0, 3}, {1, 4, 2}}, PoolSpec{.slots = 6}}}));
 }
 
+TEST_P(Checkpoints, InEverySegmentOfASplitAndInWholeHeads) {
+  const CheckpointSpec some{{{0, 5, 9, 640, 641, 1408, 1500, 2100}},
+                            {{0, 1, 2, 3, 4, 5, 6, 7}},
+                            PoolSpec{.slots = 8}};
+  for (const Heads heads : {Heads{1, 1}, Heads{17, 68}}) {
+    ASSERT_TRUE(passes({.lengths = {2100},
+                        .heads = heads,
+                        .dtype = kF16,
+                        .gates = kSlowDecay,
+                        .checkpoints = some,
+                        .l2_norm = true}));
+  }
+}
+
 TEST_P(Checkpoints, InAPoolOfTheirOwnKind) {
   for (const DType dtype : {kF32, kBF16, kF16}) {
     for (const bool keys_last : {true, false}) {

@@ -52,6 +52,8 @@ TEST_P(Invariance, ASequenceGetsTheBitsOfItsLoneRun) {
   const GateSpec per_key{.decay = DecayForm::kBounded, .per_key = true};
   for (Spec spec : {Spec{.lengths = {1500, 1, 700, 65, 0, 64, 300}, .gates = kSlowDecay},
                     Spec{.lengths = repeated(80, 70), .dtype = kF16},
+                    // Alone, each is solved ahead; together, each solves itself.
+                    Spec{.lengths = repeated(4, 520), .heads = {11, 33}, .gates = kSlowDecay},
                     Spec{.lengths = {90, 1, 33, 8, 17}, .heads = {1, 1, 96, 200}},
                     Spec{.lengths = {90, 1, 33, 8, 17}, .gates = per_key},
                     Spec{.call = Call::kDecode, .lengths = repeated(9, 1)},

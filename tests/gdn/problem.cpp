@@ -459,7 +459,7 @@ bool Problem::is_chunked() const {
       spec.update_rule == UpdateRule::kDelta && (!spec.journal || spec.journal->capacity == 0);
   const bool movable_gates =
       (g.offset | g.strides[0] | g.strides[1]) * dtype_size(g.dtype) % 16 == 0;
-  const bool saves = !spec.checkpoints || (g.rank == 3 && aligned(spec.checkpoints->pool));
+  const bool saves = !spec.checkpoints || aligned(spec.checkpoints->pool);
   return runs_hopper_kernels(target) && plain && (g.rank < 3 || movable_gates) && saves &&
          spec.prefills() && spec.dtype != kF32 && spec.heads.key_size == 128 &&
          spec.heads.value_size == 128 && !is_unaligned(spec.rows) && aligned(spec.state) &&
