@@ -14,6 +14,12 @@ ROOT = Path(__file__).resolve().parents[1]
 OURS = "dropforge"
 PEERS = {"fla": "FLA", "flashinfer": "FlashInfer"}
 OTHER_PATHS = {"dropforge-python": "Ours from Python", "dropforge-general": "Ours, general kernels"}
+VARIANTS = {OURS: "Ours", "fla": "With FLA", "stock": "Stock"}
+STAGES = {
+    "prefill": "Prefill {batch}x{tokens}",
+    "decode": "Decode step, batch {batch} after {tokens} tokens",
+    "graph": "Decode step in a CUDA graph, batch {batch} after {tokens} tokens",
+}
 NOISE = 1.02
 
 INTRODUCTION = """\
@@ -249,27 +255,56 @@ def hardware_section(hardware: str, rows: list[Row]) -> list[str]:
     return blocks
 
 
-def render(dataset: Path) -> str:
+def model_section(path: Path) -> list[str]:
+    """What benchmarks/model.py saved."""
+    report = json.loads(path.read_text("utf-8-sig"))
+    if report["version"] != 1:
+        raise ValueError(f"{path}: version: expected 1, got {report['version']}")
+    cases: dict[str, dict[str, float]] = {}
+    for run in report["results"]:
+        case = STAGES[run["stage"]].format(batch=run["batch"], tokens=run["tokens"])
+        cases.setdefault(plain(case), {})[run["variant"]] = run["ms"]
+    rows = []
+    for case, ms in cases.items():
+        cells = {title: f"{ms[name]:.2f}" if name in ms else "" for name, title in VARIANTS.items()}
+        speed_up = ""
+        if OURS in ms and len(ms) > 1:
+            speed_up = f"{min(ms[name] for name in ms if name != OURS) / ms[OURS]:.2f}x"
+        rows.append({"Case": case, **cells, "Speed-up": speed_up})
+    libs = listed(" ".join(lib) for lib in report["libraries"].items())
+    method = (
+        f"Milliseconds for the whole model, with seeded {plain(report['dtype'])} weights: the "
+        f"median of {report['repeats']} runs of "
+        f"[benchmarks/model.py](transformers.md#benchmark) on {plain(report['date'])} with {libs}."
+    )
+    title = plain(f"{report['model']} in transformers on {report['hardware']}")
+    return [f"## {title}\n", paragraph(method), table(rows)]
+
+
+def render(dataset: Path, models: Path) -> str:
     rows = read_rows(dataset)
     blocks = [INTRODUCTION] if rows else [INTRODUCTION, "No traces have been saved.\n"]
     targeted = {row.hardware for row in rows if row.targets}
     for hardware in sorted({row.hardware for row in rows}, key=lambda h: (h not in targeted, h)):
         blocks += hardware_section(hardware, [row for row in rows if row.hardware == hardware])
+    for path in sorted(models.glob("*.json")):
+        blocks += model_section(path)
     return "\n".join(blocks)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dataset", type=Path, default=ROOT / "dataset")
+    parser.add_argument("--models", type=Path, default=ROOT / "benchmarks" / "results")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "performance.md")
     parser.add_argument("--check", action="store_true", help="write nothing; exit 1 if it is stale")
     options = parser.parse_args()
     try:
-        text = render(options.dataset)
+        text = render(options.dataset, options.models)
     except ValueError as error:
         parser.exit(2, f"{error}\n")
     except KeyError as key:
-        parser.exit(2, f"{options.dataset}: a trace or a workload has no {key}\n")
+        parser.exit(2, f"a trace, a workload or a model's times have no {key}\n")
     if not options.check:
         options.page.write_text(text, "utf-8")
     elif not options.page.exists() or options.page.read_text("utf-8-sig") != text:

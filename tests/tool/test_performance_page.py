@@ -29,7 +29,7 @@ def generate(root, traces, *args):
         (root / folder).mkdir(exist_ok=True)
         (root / folder / "op.jsonl").write_text("".join(lines), "utf-8-sig", newline="\r\n")
     command = [sys.executable, SCRIPT, "--dataset", root, "--page", root / "page.md", *args]
-    return subprocess.run(command, check=False).returncode
+    return subprocess.run([*command, "--models", root], check=False).returncode
 
 
 def test_wins_losses_and_failures(tmp_path):
@@ -53,3 +53,14 @@ def test_check_sees_a_stale_page(tmp_path):
     generate(tmp_path, [line("win", "dropforge", 6)])
     assert generate(tmp_path, [line("win", "dropforge", 6)], "--check") == 0
     assert generate(tmp_path, [line("win", "dropforge", 7)], "--check") == 1
+
+
+def test_whole_model_times(tmp_path):
+    case = {"stage": "prefill", "batch": 1, "tokens": 8}
+    times = {"stock": 9, "dropforge": 2, "fla": 3}
+    report = {"model": "M", "dtype": "bfloat16", "hardware": "Card", "date": "", "repeats": 5}
+    report |= {"libraries": {}, "results": [case | {"variant": v, "ms": times[v]} for v in times]}
+    for version, status in [(1, 0), (2, 2)]:
+        (tmp_path / "model.json").write_text(json.dumps(report | {"version": version}))
+        assert generate(tmp_path, []) == status
+    assert "| Prefill 1x8 | 2.00 | 3.00 | 9.00 | 1.50x |" in (tmp_path / "page.md").read_text()
