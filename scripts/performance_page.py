@@ -97,7 +97,7 @@ class Row:
 
     @property
     def speedup(self) -> float | None:
-        recorded = self.targets["peer_us"] if self.targets else None
+        recorded = self.targets.get("peer_us") if self.targets else None
         peers = [us for us in (*map(self.us, PEERS), recorded) if us]
         ours = self.us(OURS)
         return min(peers) / ours if peers and ours else None
@@ -169,8 +169,9 @@ def time_cell(row: Row, solution: str) -> str:
 def target_cells(row: Row) -> dict[str, str]:
     ours, speedup, targets = row.us(OURS), row.speedup, row.targets
     recorded = target = gain = ""
-    if targets:
+    if targets and "peer_us" in targets:
         recorded = plain(f"{targets['peer_us']:g}: {targets['peer']}, {targets['peer_source']}")
+    if targets:
         target = f"{targets['must_us']:g}, {'met' if row.meets_target else '**missed**'}"
     if speedup is not None:
         gain = f"{speedup:.2f}x" if speedup >= 1 else f"**{speedup:.2f}x, slower**"
@@ -241,7 +242,7 @@ def hardware_section(hardware: str, rows: list[Row]) -> list[str]:
             blocks.append(table([target_cells(row) for row in chosen]))
     summaries = [
         summary_cells(f"{definition}, {tag}", chosen)
-        for tag in ("contest", "captured")
+        for tag in ("contest", "captured", "serving")
         for definition in definitions
         if (chosen := [r for r in rows if r.definition == definition and tag in r.tags])
     ]
@@ -249,7 +250,8 @@ def hardware_section(hardware: str, rows: list[Row]) -> list[str]:
         blocks += [
             "### Other workloads\n",
             "The contest's have its axes but seeded lengths and values. The captured ones come from"
-            "\nQwen3.5's model class with seeded weights.\n",
+            "\nQwen3.5's model class with seeded weights. Those for serving update a padded pool in"
+            " place.\n",
             table(summaries),
         ]
     return blocks
