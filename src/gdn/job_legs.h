@@ -39,6 +39,8 @@ class JobLegs {
     } else if (length != left && length > kChunk) {
       length -= length % kChunk;
     }
+    // A chunk that solves itself would hold a stage that the folds need, so they go first, alone.
+    if (rest_.folds > 0 && length < kChunk && length != left) length = 0;
 
     Job leg = rest_;
     leg.end = leg.begin + length;

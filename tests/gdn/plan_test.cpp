@@ -278,6 +278,7 @@ TEST(Plan, LegsSaveEachCheckpointOnceAndKeepTheChunksInPlace) {
         ASSERT_EQ((leg.place - first_place(begin)) * kChunk, reached);
         ASSERT_TRUE(last % kChunk == 0 || last == length);
       } else {
+        ASSERT_EQ(leg.folds, 0);
         ASSERT_LE(last, (reached / kChunk + 1) * kChunk);
       }
       if (leg.saves) {
