@@ -1,4 +1,4 @@
-target_sources(dropforge PRIVATE args.cpp gdn.cpp plan.cpp reference.cpp)
+target_sources(dropforge PRIVATE args.cpp gdn.cpp plan.cpp reference.cpp saves.cpp)
 target_sources(dropforge PRIVATE cpu/commit.cpp cpu/recurrent.cpp cpu/tile.cpp)
 target_sources(dropforge PRIVATE cuda/kda/plan.cpp)
 

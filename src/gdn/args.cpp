@@ -1,29 +1,19 @@
 #include "gdn/args.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
-#include <numeric>
 #include <optional>
 #include <string>
 
 #include "core/check.h"
 #include "core/dtype.h"
+#include "gdn/saves.h"
+#include "gdn/views.h"
 
 namespace dropforge::gdn {
 namespace {
-
-constexpr std::int64_t kMaxCount = std::numeric_limits<int>::max();
-
-/// The stride of an axis. One that is never stepped along gets `dense`, so kernels can trust it.
-std::int64_t stride_or(const Tensor& t, int axis, std::int64_t dense) {
-  return t.shape[axis] > 1 && !is_empty(t) ? t.strides[axis] : dense;
-}
-
-bool is_contiguous(const Tensor& t, int axis) { return stride_or(t, axis, 1) == 1; }
 
 /// Fills Params from Args, one group of arguments at a time.
 class Validator {
@@ -39,7 +29,7 @@ class Validator {
     read_rows();
     read_sequences();
     read_rest();
-    if (args_.checkpoints) read_checkpoints(*args_.checkpoints);
+    read_checkpoints(check_, args_, p_);
     return p_;
   }
 
@@ -62,9 +52,7 @@ class Validator {
     refuse_checkpoints();
     starts_from_drafts_ = drafts.accepted.has_value();
     read_rest();
-    if (drafts.slots || drafts.accepted) read_draft_slots(drafts);
-    if (drafts.states || drafts.rows) read_draft_states(drafts);
-    if (drafts.parents) read_parents("drafts.parents", *drafts.parents);
+    read_drafts(check_, args_, drafts, p_);
     return p_;
   }
 
@@ -89,8 +77,8 @@ class Validator {
     set_sequences("accepted", accepted.shape[0]);
     read_states();
     read_options();
-    read_journal(commit.journal);
-    if (commit.parents) read_parents("parents", *commit.parents);
+    read_journal(check_, commit.journal, p_);
+    if (commit.parents) read_parents(check_, "parents", *commit.parents, p_);
     return p_;
   }
 
@@ -102,7 +90,7 @@ class Validator {
     read_gates();
     read_states();
     read_options();
-    if (args_.journal) read_journal(*args_.journal);
+    if (args_.journal) read_journal(check_, *args_.journal, p_);
   }
 
   void read_sequences() {
@@ -112,7 +100,7 @@ class Validator {
   }
 
   void read_sizes(const Tensor& state) {
-    check_pool_rank("state", state);
+    check_pool_rank(check_, "state", state);
     p_.value_heads = head_count("state", state.shape[1]);
     p_.value_size = head_size("state", state.shape[2]);
     p_.key_size = head_size("state", state.shape[3]);
@@ -175,7 +163,7 @@ class Validator {
     }
     p_.key_heads = static_cast<int>(heads);
 
-    check_last_axis("qkv", qkv);
+    check_last_axis(check_, "qkv", qkv);
     const std::int64_t stride = token_stride("qkv", qkv, width);
     const auto column = [&](std::int64_t first) -> void* {
       if (p_.tokens == 0) return nullptr;
@@ -247,7 +235,7 @@ class Validator {
 
   void read_states() {
     if (args_.state) {
-      p_.source = pool("state", *args_.state);
+      p_.source = read_pool(check_, p_, "state", *args_.state);
       if (!starts_from_drafts_)
         index_pool(p_.source, "state", "state_indices", args_.state_indices);
       if (args_.has_initial_state) {
@@ -260,10 +248,10 @@ class Validator {
     }
 
     if (args_.final_state) {
-      p_.target = pool("final_state", *args_.final_state);
+      p_.target = read_pool(check_, p_, "final_state", *args_.final_state);
       check_.writable("final_state", *args_.final_state);
       index_pool(p_.target, "final_state", "final_state_indices", args_.final_state_indices);
-      check_aliased("final_state", *args_.final_state, p_.target);
+      check_aliased(check_, p_, "final_state", *args_.final_state, p_.target);
     } else if (args_.state && args_.update_state && !starts_from_drafts_) {
       p_.target = p_.source;
       check_.writable("state", *args_.state);
@@ -272,17 +260,6 @@ class Validator {
       }
     } else if (args_.final_state_indices) {
       check_.fail("final_state_indices", "none when no state is written", "a tensor");
-    }
-  }
-
-  /// Kernels cut a head between workers, which is safe in place only if the two views agree.
-  void check_aliased(const char* name, const Tensor& t, const Pool& to) const {
-    const Pool& from = p_.source;
-    if (from.slots == 0 || to.slots == 0 || from.data != to.data) return;
-    if (from.dtype != to.dtype || from.head_stride != to.head_stride ||
-        from.value_stride != to.value_stride || from.key_stride != to.key_stride) {
-      check_.fail(name, "state's dtype and strides, as it shares state's memory",
-                  dtype_name(to.dtype) + (" with strides " + describe(strides_of(t))));
     }
   }
 
@@ -304,108 +281,8 @@ class Validator {
     p_.update_rule = known("update_rule", args_.update_rule, UpdateRule::kAdditive);
   }
 
-  void read_journal(const Journal& journal) {
-    check_.floats("journal.decay", journal.decay);
-    if (journal.decay.rank != (p_.g.per_key ? 4 : 3) || journal.decay.shape[1] > kMaxCount) {
-      check_.fail("journal.decay", p_.g.per_key ? "shape [N, C, HV, K]" : "shape [N, C, HV]",
-                  describe(shape_of(journal.decay)));
-    }
-    JournalView& view = p_.journal;
-    view.capacity = static_cast<int>(journal.decay.shape[1]);
-    view.row_count = journal.rows ? journal.decay.shape[0] : p_.sequences;
-    view.log_decay = journal.log_decay;
-    const bool repeats_keys = journal.k.rank == 4 && journal.k.shape[2] == p_.value_heads;
-    const int key_heads = repeats_keys ? p_.value_heads : p_.key_heads;
-    view.group = p_.value_heads / key_heads;
-    view.decay = p_.g.per_key
-                     ? entries("journal.decay", journal.decay, {p_.value_heads, p_.key_size})
-                     : entries("journal.decay", journal.decay, {p_.value_heads});
-    view.k = entries("journal.k", journal.k, {key_heads, p_.key_size});
-    view.u = entries("journal.u", journal.u, {p_.value_heads, p_.value_size});
-    if (journal.counts) {
-      view.counts = check_.indices("journal.counts", *journal.counts, p_.sequences);
-    }
-    if (journal.rows) view.rows = check_.indices("journal.rows", *journal.rows, p_.sequences);
-  }
-
-  void read_checkpoints(const Checkpoints& checkpoints) {
-    CheckpointsView& view = p_.checkpoints;
-    view.positions = table("checkpoints.positions", checkpoints.positions);
-    view.slots = table("checkpoints.slots", checkpoints.slots);
-    check_.shape("checkpoints.slots", checkpoints.slots, shape_of(checkpoints.positions), {});
-    if (!checkpoints.pool && !args_.state) {
-      check_.fail("checkpoints.pool", "a tensor, as there is no state", "none");
-    }
-    const char* name = checkpoints.pool ? "checkpoints.pool" : "state";
-    const Tensor& t = checkpoints.pool ? *checkpoints.pool : *args_.state;
-    view.pool = pool(name, t);
-    check_.writable(name, t);
-    check_aliased(name, t, view.pool);
-  }
-
   void refuse_checkpoints() const {
     if (args_.checkpoints) check_.fail("checkpoints", "none outside prefill", "some");
-  }
-
-  void read_draft_slots(const Drafts& drafts) {
-    if (!drafts.slots) check_.fail("drafts.accepted", "none without drafts.slots", "a tensor");
-    if (!args_.state) check_.fail("drafts.slots", "none without a state", "a tensor");
-    if (drafts.states || drafts.parents) {
-      check_.fail(drafts.states ? "drafts.states" : "drafts.parents", "none with drafts.slots",
-                  "a tensor");
-    }
-    p_.drafts.slots = table("drafts.slots", *drafts.slots);
-    p_.drafts.pool = p_.source;
-    check_.writable("state", *args_.state);
-    if (!drafts.accepted) return;
-    if (args_.state_indices || args_.has_initial_state) {
-      check_.fail(args_.state_indices ? "state_indices" : "has_initial_state",
-                  "none with drafts.accepted", "a tensor");
-    }
-    p_.drafts.accepted = check_.indices("drafts.accepted", *drafts.accepted, p_.sequences);
-  }
-
-  void read_draft_states(const Drafts& drafts) {
-    constexpr const char* kName = "drafts.states";
-    if (!drafts.states) check_.fail("drafts.rows", "none without drafts.states", "a tensor");
-    const Tensor& t = *drafts.states;
-    check_.floats(kName, t);
-    if (t.rank != 5 || t.shape[1] > kMaxCount) {
-      check_.fail(kName, "shape [rows, C, HV, V, K]", describe(shape_of(t)));
-    }
-    check_.shape(kName, t, shape_of(t).first(2), {p_.value_heads, p_.value_size, p_.key_size});
-    check_.writable(kName, t);
-    DraftsView& view = p_.drafts;
-    view.row_count = t.shape[0];
-    if (drafts.rows) {
-      view.rows = check_.indices("drafts.rows", *drafts.rows, p_.sequences);
-    } else if (view.row_count < p_.sequences) {
-      check_.fail(
-          kName,
-          "a row for each of " + std::to_string(p_.sequences) + " sequences, or else drafts.rows",
-          std::to_string(view.row_count));
-    }
-    if (is_empty(t)) return;
-    if (t.data == p_.source.data) check_.fail(kName, "memory of its own", "that of state");
-
-    Tensor row = t;
-    std::shift_left(row.shape.begin(), row.shape.end(), 1);
-    std::shift_left(row.strides.begin(), row.strides.end(), 1);
-    row.rank = 4;
-    view.pool = pool(kName, row);
-    const std::int64_t token_stride = view.pool.slot_stride;
-    const std::int64_t row_stride = stride_or(t, 0, token_stride);
-    view.pool.slot_stride = std::gcd(row_stride, token_stride);
-    view.row_step = row_stride / view.pool.slot_stride;
-    view.token_step = token_stride / view.pool.slot_stride;
-    view.row_tokens = static_cast<int>(t.shape[1]);
-  }
-
-  void read_parents(const char* name, const Tensor& parents) {
-    p_.drafts.parents = table(name, parents);
-    if (parents.shape[1] <= kMaxTreeTokens) return;
-    check_.fail(name, "trees of at most " + std::to_string(kMaxTreeTokens) + " tokens",
-                "shape " + describe(shape_of(parents)));
   }
 
   template <typename Enum>
@@ -424,16 +301,6 @@ class Validator {
     check_.fail(name, "a head size of 1 to " + std::to_string(kMaxHeadSize), std::to_string(size));
   }
 
-  void check_last_axis(const char* name, const Tensor& t) const {
-    if (is_contiguous(t, t.rank - 1)) return;
-    check_.fail(name, "a contiguous last axis", "strides " + describe(strides_of(t)));
-  }
-
-  void check_pool_rank(const char* name, const Tensor& t) const {
-    check_.floats(name, t);
-    if (t.rank != 4) check_.fail(name, "shape [slots, HV, V, K]", describe(shape_of(t)));
-  }
-
   /// The one stride that walks the token axes of `t`.
   [[nodiscard]] std::int64_t token_stride(const char* name, const Tensor& t,
                                           std::int64_t dense) const {
@@ -448,7 +315,7 @@ class Validator {
     check_.floats(name, t);
     check_.dtype(name, t, p_.dtype);
     check_.shape(name, t, token_shape_, {heads, size});
-    check_last_axis(name, t);
+    check_last_axis(check_, name, t);
     const std::int64_t head_stride = stride_or(t, t.rank - 2, size);
     const std::int64_t dense = heads * std::max<std::int64_t>(head_stride, size);
     return {t.data, token_stride(name, t, dense), head_stride};
@@ -462,45 +329,13 @@ class Validator {
     const bool per_key = may_be_per_key && t.rank == head_axis + 2;
     if (per_key) {
       check_.shape(name, t, tokens, {p_.value_heads, p_.key_size});
-      check_last_axis(name, t);
+      check_last_axis(check_, name, t);
     } else {
       check_.shape(name, t, tokens, {p_.value_heads});
     }
     const std::int64_t head_stride = stride_or(t, head_axis, per_key ? p_.key_size : 1);
     return {t.data, tokens.empty() ? 0 : token_stride(name, t, p_.value_heads * head_stride),
             head_stride, t.dtype, per_key};
-  }
-
-  [[nodiscard]] Entries entries(const char* name, const Tensor& t,
-                                std::initializer_list<std::int64_t> entry) const {
-    check_.floats(name, t);
-    check_.dtype(name, t, DType::kFloat32);
-    check_.shape(name, t, std::array<std::int64_t, 2>{p_.journal.row_count, p_.journal.capacity},
-                 entry);
-    if (entry.size() == 2) check_last_axis(name, t);
-    check_.writable(name, t);
-    return {static_cast<float*>(t.data), stride_or(t, 0, 0), stride_or(t, 1, 0),
-            stride_or(t, 2, 0)};
-  }
-
-  [[nodiscard]] Table table(const char* name, const Tensor& t) const {
-    return read_table(check_, name, t, p_.sequences);
-  }
-
-  [[nodiscard]] Pool pool(const char* name, const Tensor& t) const {
-    check_pool_rank(name, t);
-    check_.shape(name, t, shape_of(t).first(1), {p_.value_heads, p_.value_size, p_.key_size});
-    if (!is_contiguous(t, 2) && !is_contiguous(t, 3)) {
-      check_.fail(name, "one of the last two axes to be contiguous",
-                  "strides " + describe(strides_of(t)));
-    }
-    Pool view{.data = t.data, .slots = t.shape[0], .dtype = t.dtype};
-    view.key_stride = stride_or(t, 3, 1);
-    view.value_stride = stride_or(t, 2, view.key_stride == 1 ? p_.key_size : 1);
-    view.head_stride =
-        stride_or(t, 1, std::max(p_.value_size * view.value_stride, p_.key_size * view.key_stride));
-    view.slot_stride = stride_or(t, 0, p_.value_heads * view.head_stride);
-    return view;
   }
 
   void index_pool(Pool& view, const char* name, const char* indices_name,
@@ -523,21 +358,6 @@ class Validator {
 };
 
 }  // namespace
-
-Table read_table(const Checker& check, const char* name, const Tensor& t, int sequences) {
-  if (t.rank != 2) check.fail(name, "shape [N, C]", std::to_string(t.rank) + " axes");
-  if (t.shape[1] < 0 || t.shape[1] > kMaxCount) {
-    check.fail(name, "0 to 2^31 - 1 columns", std::to_string(t.shape[1]));
-  }
-  check.shape(name, t, {}, {sequences, t.shape[1]});
-  const auto stride_along = [&](int axis) {
-    Tensor line{.data = t.data, .dtype = t.dtype, .device = t.device, .rank = 1};
-    line.shape[0] = is_empty(t) ? 0 : t.shape[axis];
-    line.strides[0] = t.strides[axis];
-    return check.indices(name, line, line.shape[0]).stride;
-  };
-  return {{t.data, 1, t.dtype}, stride_along(0), stride_along(1), static_cast<int>(t.shape[1])};
-}
 
 Params validate_prefill(const Args& args, const char* op) { return Validator(op, args).prefill(); }
 Params validate_decode(const Args& args, const char* op) { return Validator(op, args).decode(); }
