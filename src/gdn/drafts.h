@@ -39,7 +39,7 @@ class Lineage {
   Lineage() = default;
   DROPFORGE_HOST_DEVICE Lineage(const Params& p, int n, int last) : end_(last + 1) {
     const int tree = p.drafts.parents.columns < end_ ? p.drafts.parents.columns : end_;
-    for (int t = 0; t < tree; ++t) skipped_ |= bit(t);
+    if (tree > 0) skipped_ = ~std::uint64_t{0} >> (kMaxTreeTokens - tree);
     for (int t = tree - 1; t >= 0; t = parent_of(p, n, t)) skipped_ &= ~bit(t);
   }
 
@@ -83,6 +83,30 @@ class DraftWalk {
     }
     const int t = branch_.next();
     return {t, arrived, branch_.done()};
+  }
+
+  struct Hand {
+    Step own;  ///< not new if there were too few
+    int steps;
+  };
+
+  /// Takes up to `most` steps, of which the caller's is the one at `place`.
+  DROPFORGE_HOST_DEVICE Hand deal(const Params& p, int most, int place) {
+    Hand hand{};
+    if (p.drafts.parents.columns == 0) {
+      hand.steps = length_ - begun_ < most ? length_ - begun_ : most;
+      if (place < hand.steps) hand.own = {begun_ + place, false, true};
+      begun_ += hand.steps;
+      return hand;
+    }
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (; hand.steps < most && !done(); ++hand.steps) {
+      const Step step = next(p);
+      if (hand.steps == place) hand.own = step;
+    }
+    return hand;
   }
 
  private:

@@ -161,6 +161,24 @@ TEST_P(Drafts, MoreSequencesThanAGridHasRows) {
   ASSERT_TRUE(problem.commits(Integers(kCount, 2)));
 }
 
+TEST_P(Drafts, SmallEnoughForASanitizer) {
+  for (const bool keys_last : {true, false}) {
+    const PoolSpec pool{.keys_last = keys_last};
+    Problem problem(GetParam(),
+                    {.call = Call::kVerify,
+                     .lengths = {6, 2, 1},
+                     .heads = {1, 1},
+                     .gates = {.decay = DecayForm::kBounded, .per_key = keys_last},
+                     .state = pool,
+                     .state_indices = {2, -1, 0},
+                     .update_state = false,
+                     .journal = JournalSpec{.capacity = 6},
+                     .drafts = {.states = pool, .parents = IntegerRows(3, Integers{0, 0, 0, 1})}});
+    ASSERT_TRUE(problem.passes());
+    ASSERT_TRUE(problem.commits({6, 1, 1}));
+  }
+}
+
 TEST_P(Drafts, AGraphFollowsNewCounts) {
   Problem problem(GetParam(), {.call = Call::kVerify,
                                .lengths = {3, 3},

@@ -43,6 +43,17 @@ __device__ __forceinline__ void hint_gates(const Params& p, int token, int head,
   hint(p.g), hint(p.beta), hint(p.a_log), hint(p.dt_bias);
 }
 
+/// max(x, 0) + log(1 + exp(-|x|)), whose logarithm is the series of 2 atanh(z) for a z of at most
+/// 1/3. Unlike log1pf it has no branch, so a lane's several keys overlap.
+__device__ __forceinline__ float softplus(float x) {
+  const float e = expf(-fabsf(x));
+  const float z = __fdividef(e, 2.0F + e);
+  float series = 0.0F;
+#pragma unroll
+  for (int n = 13; n > 0; n -= 2) series = fmaf(series, z * z, 2.0F / n);
+  return fmaf(series, z, fmaxf(x, 0.0F));
+}
+
 __device__ __forceinline__ float log_decay_of(const Params& p, GateBits bits) {
   if (p.g.data == nullptr) return 0.0F;
   const float g = widen(bits.g, p.g.dtype);
@@ -51,12 +62,18 @@ __device__ __forceinline__ float log_decay_of(const Params& p, GateBits bits) {
   const float x = g + widen(bits.dt_bias, p.dt_bias.dtype);
   const float rate = expf(widen(bits.a_log, p.a_log.dtype));
   if (p.decay_form == DecayForm::kBounded) return __fdividef(p.lower_bound, 1.0F + expf(-rate * x));
-  return -rate * (x > 20.0F ? x : log1pf(expf(x)));
+  return -rate * softplus(x);
 }
 
-/// expf is off by an ulp or so, always to the same side, and a slow decay would add that up.
+/// expf is off by an ulp or so, always to the same side, and a slow decay would add that up. So
+/// there it is Taylor's series.
 __device__ __forceinline__ float exponentiate(float log_decay) {
-  return log_decay > -0.5F ? 1.0F + expm1f(log_decay) : expf(log_decay);
+  float series = 0.0F;
+#pragma unroll
+  for (int n = 8, factorial = 40320; n > 0; factorial /= n--) {
+    series = fmaf(series, log_decay, 1.0F / factorial);
+  }
+  return fabsf(log_decay) < 0.5F ? fmaf(series, log_decay, 1.0F) : expf(log_decay);
 }
 
 __device__ __forceinline__ float decay_of(const Params& p, GateBits bits) {

@@ -5,6 +5,8 @@
 // its own share for a thread, so that neighbouring lanes always touch neighbouring memory.
 #pragma once
 
+#include <type_traits>
+
 #include "gdn/cuda/token.cuh"
 
 namespace dropforge::gdn::cuda {
@@ -28,24 +30,29 @@ struct KeyLast {
   int line;
   int part;
 
-  __device__ int64_t offset(const Pool& pool, int first_row, int i) const {
-    return (first_row + row(i / kQuadsPerRow)) * pool.value_stride + 4 * quad(i);
+  /// Where the thread's first quad lies in a head,
+  __device__ int64_t corner(const Pool& pool, int first_row) const {
+    return (first_row + line) * pool.value_stride + 4 * part;
+  }
+  /// and how far from it quad i does, of the tile `below` rows further down.
+  __device__ static int64_t step(const Pool& pool, int below, int i) {
+    return (below + i / kQuadsPerRow * kTileLines) * pool.value_stride +
+           i % kQuadsPerRow * 4 * kLanesPerLine;
   }
   /// The thread's row r, within the tile.
   __device__ int row(int r) const { return line + r * kTileLines; }
   /// Which of its rows element j of quad i lies in.
   __device__ static constexpr int row_number(int i, int /*j*/) { return i / kQuadsPerRow; }
   /// The values of a vector over the keys that go with quad i.
-  __device__ Quad<float> keys(const Quad<float>* x, int i) const { return x[quad(i)]; }
+  __device__ Quad<float> keys(const Quad<float>* x, int i) const {
+    return x[part + i % kQuadsPerRow * kLanesPerLine];
+  }
   /// Whether it is the one of a row's threads that reports.
   __device__ bool leads() const { return part == 0; }
 
   __device__ void sum_rows(float2 (&sums)[kRows], Scratch& /*unused*/, int /*barrier*/) const {
     for (float2& x : sums) x = {lane_sum<1, kLanesPerLine>(x.x), lane_sum<1, kLanesPerLine>(x.y)};
   }
-
- private:
-  __device__ int quad(int i) const { return part + i % kQuadsPerRow * kLanesPerLine; }
 };
 
 /// A thread's part of a [K, V] tile: four rows, at every 16th key. A row's sums cross the warps.
@@ -58,8 +65,11 @@ struct ValueLast {
   int line;
   int part;
 
-  __device__ int64_t offset(const Pool& pool, int first_row, int i) const {
-    return (line + i * kTileLines) * pool.key_stride + first_row + row(0);
+  __device__ int64_t corner(const Pool& pool, int first_row) const {
+    return line * pool.key_stride + first_row + row(0);
+  }
+  __device__ static int64_t step(const Pool& pool, int below, int i) {
+    return i * kTileLines * pool.key_stride + below;
   }
   __device__ int row(int r) const { return kRows * part + r; }
   __device__ static constexpr int row_number(int /*i*/, int j) { return j; }
@@ -86,14 +96,30 @@ struct ValueLast {
   }
 };
 
-/// One thread's part of a tile, for pools of `State` elements. Rows count from the head's first.
-template <class State, class Layout>
+/// A plain assignment can be split into its words.
+__device__ __forceinline__ void store_whole(uint4* address, uint4 x) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(x.x), "r"(x.y),
+               "r"(x.z), "r"(x.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_whole(uint2* address, uint2 x) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(x.x), "r"(x.y) : "memory");
+}
+
+/// One thread's part of kStack tiles, one below the other, for pools of `State` elements. A taller
+/// stack reads less of the token for each element. Rows count from the head's first.
+template <class State, class Layout, int kStack = 1>
 class Tile {
  public:
-  using Scratch = typename Layout::Scratch;
+  static constexpr int kRows = kStack * kTileRows;
+  template <int kOther>
+  using Stacked = Tile<State, Layout, kOther>;
+  using Scratch = typename Layout::Scratch[kStack];
+  using Bits = std::conditional_t<sizeof(State) == 4, uint4, uint2>;  ///< of a quad
   /// As loaded. It is widened later, so that the loads can stay in flight.
   struct Stored {
-    Quad<State> quads[kTileQuads];
+    Bits quads[kStack][kTileQuads];
   };
 
   /// `thread` counts among the tile's kTileThreads.
@@ -105,92 +131,119 @@ class Tile {
   /// Asks the L2 for the tile. `slot` may be anything.
   __device__ void hint(const Pool& pool, int64_t slot) const {
     if (slot < 0 || slot >= pool.slots) return;
-#pragma unroll
-    for (int i = 0; i < kTileQuads; ++i) hint_l2(address(pool, slot, i));
+    for_addresses(pool, slot, [](Bits* address, int, int) { hint_l2(address); });
   }
 
   /// Zeros for kNoSlot.
   __device__ Stored fetch(const Pool& pool, int64_t slot) const {
     Stored stored = {};
     if (slot != kNoSlot) {
-#pragma unroll
-      for (int i = 0; i < kTileQuads; ++i) stored.quads[i] = *address(pool, slot, i);
+      for_addresses(pool, slot,
+                    [&](Bits* address, int s, int i) { stored.quads[s][i] = *address; });
     }
     return stored;
   }
 
   __device__ void hold(const Stored& stored) {
-#pragma unroll
-    for (int i = 0; i < kTileQuads; ++i) state_[i] = convert<float>(stored.quads[i]);
+    for_quads([&](int s, int i) {
+      state_[s][i] = convert<float>(reinterpret_cast<const Quad<State>&>(stored.quads[s][i]));
+    });
   }
 
-  /// Nothing for kNoSlot.
+  /// Nothing for kNoSlot. What is `kStreamed` is the first to leave the L2.
+  template <bool kStreamed = false>
   __device__ void store(const Pool& pool, int64_t slot) const {
     if (slot == kNoSlot) return;
-#pragma unroll
-    for (int i = 0; i < kTileQuads; ++i) *address(pool, slot, i) = convert<State>(state_[i]);
+    for_addresses(pool, slot, [&](Bits* address, int s, int i) {
+      const Quad<State> quad = convert<State>(state_[s][i]);
+      const Bits bits = reinterpret_cast<const Bits&>(quad);
+      kStreamed ? __stcs(address, bits) : store_whole(address, bits);
+    });
   }
 
   /// Takes a token, and calls report(row, u, output) in one thread of each row. The tile's threads
   /// may meet at `barrier`, and need another barrier before they use the same scratch again.
   template <class Report>
   __device__ void advance(const Token& token, Scratch& scratch, int barrier, Report report) {
+    float2 sums[kStack][Layout::kRows] = {};  // D k and D q
     decay(token);
-    float2 sums[Layout::kRows] = {};  // D k and D q
-    for_each(token.k, [&](float x, float k, int r) { sums[r].x = fmaf(x, k, sums[r].x); });
-    for_each(token.q, [&](float x, float q, int r) { sums[r].y = fmaf(x, q, sums[r].y); });
-    layout_.sum_rows(sums, scratch, barrier);
-    float u[Layout::kRows];
+    for_elements(token.k,
+                 [&](float x, float k, int s, int r) { sums[s][r].x = fmaf(x, k, sums[s][r].x); });
+    for_elements(token.q,
+                 [&](float x, float q, int s, int r) { sums[s][r].y = fmaf(x, q, sums[s][r].y); });
 #pragma unroll
-    for (int r = 0; r < Layout::kRows; ++r) u[r] = token.beta * (token.v[row(r)] - sums[r].x);
+    for (int s = 0; s < kStack; ++s) layout_.sum_rows(sums[s], scratch[s], barrier);
+    Corrections u;
+    for_rows([&](int s, int r) { u[s][r] = token.beta * (token.v[row(s, r)] - sums[s][r].x); });
     const float k_dot_q = token.k_dot_q;
     correct(token, u);
-#pragma unroll
-    for (int r = 0; r < Layout::kRows; ++r) {
-      if (layout_.leads()) report(row(r), u[r], fmaf(u[r], k_dot_q, sums[r].y));
-    }
+    if (!layout_.leads()) return;
+    for_rows(
+        [&](int s, int r) { report(row(s, r), u[s][r], fmaf(u[s][r], k_dot_q, sums[s][r].y)); });
   }
 
   /// Takes a token of which only the decay and k are set, with its u in place of v.
   __device__ void replay(const Token& token) {
-    float u[Layout::kRows];
-#pragma unroll
-    for (int r = 0; r < Layout::kRows; ++r) u[r] = token.v[row(r)];
+    Corrections u;
+    for_rows([&](int s, int r) { u[s][r] = token.v[row(s, r)]; });
     decay(token);
     correct(token, u);
   }
 
  private:
-  __device__ int row(int r) const { return first_row_ + layout_.row(r); }
+  using Corrections = float[kStack][Layout::kRows];
 
-  __device__ Quad<State>* address(const Pool& pool, int64_t slot, int i) const {
-    State* state = static_cast<State*>(pool.data) + state_offset(pool, slot, head_);
-    return reinterpret_cast<Quad<State>*>(state + layout_.offset(pool, first_row_, i));
+  /// Calls body(tile of the stack, i) for each i below kCount.
+  template <int kCount, class Body>
+  __device__ static void unrolled(Body body) {
+#pragma unroll
+    for (int i = 0; i < kCount * kStack; ++i) body(i % kStack, i / kStack);
+  }
+  template <class Body>
+  __device__ static void for_quads(Body body) {
+    unrolled<kTileQuads>(body);
+  }
+  template <class Body>
+  __device__ static void for_rows(Body body) {
+    unrolled<Layout::kRows>(body);
   }
 
-  /// Calls body(element, its key's value in `vector`, its row's number).
+  /// Calls body(element, its key's value in `vector`, its tile of the stack, its row's number).
   template <class Body>
-  __device__ void for_each(const Quad<float>* vector, Body body) {
-#pragma unroll
-    for (int i = 0; i < kTileQuads; ++i) {
+  __device__ void for_elements(const Quad<float>* vector, Body body) {
+    for_quads([&](int s, int i) {
       const Quad<float> keys = layout_.keys(vector, i);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) body(state_[i].at[j], keys.at[j], Layout::row_number(i, j));
-    }
+      for (int j = 0; j < 4; ++j) body(state_[s][i].at[j], keys.at[j], s, Layout::row_number(i, j));
+    });
+  }
+
+  __device__ int row(int s, int r) const { return first_row_ + s * kTileRows + layout_.row(r); }
+
+  /// Calls body(where a quad lies in the pool, its tile of the stack, its number).
+  template <class Body>
+  __device__ void for_addresses(const Pool& pool, int64_t slot, Body body) const {
+    State* corner = static_cast<State*>(pool.data) + state_offset(pool, slot, head_) +
+                    layout_.corner(pool, first_row_);
+    asm("" : "+l"(corner));  // Or else the sum is worked out again for each quad.
+    __builtin_assume(__isGlobal(corner));
+    for_quads([&](int s, int i) {
+      body(reinterpret_cast<Bits*>(corner + Layout::step(pool, s * kTileRows, i)), s, i);
+    });
   }
 
   __device__ void decay(const Token& token) {
-    for_each(token.decay, [](float& x, float decay, int) { x *= decay; });
+    for_elements(token.decay, [](float& x, float decay, int, int) { x *= decay; });
   }
 
-  __device__ void correct(const Token& token, const float (&u)[Layout::kRows]) {
-    for_each(token.k, [&](float& x, float k, int r) { x = fmaf(u[r], k, x); });
+  __device__ void correct(const Token& token, const Corrections& u) {
+    for_elements(token.k, [&](float& x, float k, int s, int r) { x = fmaf(u[s][r], k, x); });
   }
 
   int head_;
   int first_row_;
   Layout layout_;
-  Quad<float> state_[kTileQuads];
+  Quad<float> state_[kStack][kTileQuads];
 };
 
 /// Calls `pick` with a null pointer to the type of tile that suits a pool.

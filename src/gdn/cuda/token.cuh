@@ -37,15 +37,24 @@ static_assert(4 * kWarpSize == kTunedHeadSize);
 /// The gates of a lane's keys, as loaded.
 struct LaneGates {
   GateBits head;
-  GateBits keys[4];  ///< if g is per key
+  uint32_t g[4];  ///< if g is per key
+  uint32_t dt_bias[4];
 };
 
 __device__ __forceinline__ LaneGates load_lane_gates(const Params& p, int t, int head, int lane) {
   LaneGates gates{load_gates(p, t, head)};
-  if (p.g.per_key) {
+  const auto load_keys = [&](const Gate& gate, uint32_t(&bits)[4]) {
+    const auto load = [&](const auto* data) {
+      data += gate_index(gate, t, head, 4 * lane);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) gates.keys[j] = load_key_gates(p, t, head, 4 * lane + j);
-  }
+      for (int j = 0; j < 4; ++j) bits[j] = data[j];
+    };
+    if (!gate.per_key) return;
+    if (gate.dtype == DType::kFloat32) return load(static_cast<const uint32_t*>(gate.data));
+    load(static_cast<const uint16_t*>(gate.data));
+  };
+  load_keys(p.g, gates.g);
+  load_keys(p.dt_bias, gates.dt_bias);
   return gates;
 }
 
@@ -67,7 +76,10 @@ __device__ __forceinline__ void fill_gates(const Params& p, const LaneGates& gat
   Quad<float> decay;
   if (p.g.per_key) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) decay.at[j] = decay_of(p, gates.keys[j]);
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t dt_bias = p.dt_bias.per_key ? gates.dt_bias[j] : gates.head.dt_bias;
+      decay.at[j] = decay_of(p, {.g = gates.g[j], .a_log = gates.head.a_log, .dt_bias = dt_bias});
+    }
   } else {
     const float common = decay_of(p, gates.head);
     decay = {{common, common, common, common}};
@@ -89,7 +101,8 @@ __device__ __forceinline__ uint16_t narrow(float x, DType dtype) {
   return dtype == DType::kBFloat16 ? pack<bf16>(x, 0.0F) : pack<fp16>(x, 0.0F);
 }
 
-/// A lane's share of token `t` of the batch, for the 32 value rows from `first_row`.
+/// A lane's share of token `t` of the batch, for kRows value rows from `first_row`.
+template <int kRows = kWarpSize>
 class TokenReader {
  public:
   __device__ TokenReader(const Params& p, int t, int head, int first_row, int lane)
@@ -107,10 +120,15 @@ class TokenReader {
 
   __device__ void read(const Params& p, Token& token) const {
     const Quad<uint16_t> q = *q_, k = *k_;
-    const uint16_t v = *v_;
+    uint16_t v[kRows / kWarpSize];
+#pragma unroll
+    for (int i = 0; i < kRows / kWarpSize; ++i) v[i] = v_[i * kWarpSize];
     const LaneGates gates = load_lane_gates(p, t_, head_, lane_);
-    token.v[row_] = widen(v, p.dtype);
     fill_token(p, widen_quad(q, p.dtype), widen_quad(k, p.dtype), gates, lane_, token);
+    // Any earlier, ptxas moves this in between the gates' loads, and the later ones wait for v.
+#pragma unroll
+    for (int i = 0; i < kRows / kWarpSize; ++i)
+      token.v[row_ + i * kWarpSize] = widen(v[i], p.dtype);
   }
 
  private:

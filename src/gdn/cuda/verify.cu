@@ -1,9 +1,9 @@
 // A few tokens per sequence at head size 128, with decode's arithmetic and one read of the state.
 //
-// A block holds one tile and takes the sequence's steps (drafts.h) four to a round. Each warp
-// prepares one step's token, all four warps take the tile through the round, and each warp then
-// writes out what its own step gave. A token's state leaves from the registers as soon as it is
-// there.
+// A block holds a stack of tiles and takes the sequence's steps (drafts.h) four to a round. Each
+// warp prepares one step's token, all four warps take the stack through the round, and each warp
+// then writes out what its own step gave. A token's state leaves from the registers as soon as it
+// is there.
 
 #include <algorithm>
 
@@ -15,11 +15,15 @@
 namespace dropforge::gdn::cuda {
 namespace {
 
+constexpr int kStack = 2;
+constexpr int kRows = kStack * kTileRows;
+constexpr int kParts = kTilesPerHead / kStack;  ///< of a head
+
 template <class Tile>
 struct Stage {
   Token token;
-  float out[kTileRows];
-  float u[kTileRows];
+  float out[kRows];
+  float u[kRows];
   int64_t slot;  ///< of p.drafts.pool, for the state after it
   bool restarts;
   typename Tile::Scratch scratch;
@@ -36,12 +40,12 @@ __device__ int guess_source(const Params& p, int n) {
 /// Run by a warp for token `t` of the batch, which is `step` of sequence `n`. Of the blocks that
 /// share a decay or a key, the first records it.
 __device__ void record(const Params& p, int n, int step, int t, int head, int first_row,
-                       const Token& token, float u) {
+                       const Token& token, const float* u) {
   const JournalView& journal = p.journal;
   if (step >= journal.count(n)) return;
   const int lane = threadIdx.x % kWarpSize;
   const int64_t row = journal.row(n);
-  journal.u.at(row, step, head)[first_row + lane] = u;
+  for (int i = lane; i < kRows; i += kWarpSize) journal.u.at(row, step, head)[first_row + i] = u[i];
   if (first_row != 0) return;
 #pragma unroll 1
   for (int key = lane; key < (p.g.per_key ? kTunedHeadSize : 1); key += kWarpSize) {
@@ -55,51 +59,47 @@ __device__ void record(const Params& p, int n, int step, int t, int head, int fi
   }
 }
 
-/// Block x takes one tile of one head; block y takes spans y, y + gridDim.y, ...
+/// Block x takes one part of one head; block y takes spans y, y + gridDim.y, ...
 template <class Tile>
-__global__ void __launch_bounds__(kTileThreads, 5)
+__global__ void __launch_bounds__(kTileThreads, 4)
     verify_kernel(const __grid_constant__ Params p, const int lead) {
   __shared__ Stage<Tile> stages[kTileWarps];
   const int lane = threadIdx.x % kWarpSize;
   const int warp = uniform_warp();
-  const int head = blockIdx.x / kTilesPerHead;
-  const int first_row = blockIdx.x % kTilesPerHead * kTileRows;
+  const int head = blockIdx.x / kParts;
+  const int first_row = blockIdx.x % kParts * kRows;
   Tile tile(head, first_row, threadIdx.x);
-  const auto hint = [&](int n) {
-    if (n >= p.sequences) return;
-    const unsigned t = guess_index(p.offsets, n, n * p.uniform_length) + unsigned(warp);
-    tile.hint(p.source, guess_source(p, n));
-    if (t < p.tokens) TokenReader(p, t, head, first_row, lane).hint(p);
+  const auto write_output = [&](int t, auto value) {
+    uint16_t* out = row_of<uint16_t>(p.out, t, head) + first_row;
+#pragma unroll
+    for (int i = 0; i < kRows; i += kWarpSize) out[i + lane] = value(i + lane);
   };
-  if (blockIdx.y < lead) hint(blockIdx.y);
+  if (blockIdx.y < lead) tile.hint(p.source, guess_source(p, blockIdx.y));
   await_previous_kernel();
 
   SpanCursor cursor;
   for (int n = blockIdx.y; n < span_count(p); n += gridDim.y) {
-    const Sequence sequence = cursor.seek(p, n, lane);
+    // Every warp pays for this, so a batch without offsets is spared their look-ups.
+    const Sequence sequence =
+        p.offsets.data != nullptr
+            ? cursor.seek(p, n, lane)
+            : Sequence{n * p.uniform_length, (n + 1) * p.uniform_length, slots_of(p, n)};
     const Slots slots = verified_slots(p, n, sequence.slots);
-    const auto out = [&](int t) { return row_of<uint16_t>(p.out, t, head) + first_row + lane; };
     tile.hold(tile.fetch(p.source, slots.live ? slots.source : kNoSlot));
-    hint(n + lead);
+    tile.hint(p.source, guess_source(p, n + lead));
     if (!slots.live) {
       for (int64_t t = int64_t{sequence.begin} + warp; t < sequence.end; t += kTileWarps)
-        *out(t) = 0;
+        write_output(t, [](int) { return 0; });
       continue;
     }
 
     for (DraftWalk walk(n, sequence.end - sequence.begin); !walk.done();) {
-      Step own{};
-      int steps = 0;
-#pragma unroll 1
-      for (; steps < kTileWarps && !walk.done(); ++steps) {
-        const Step step = walk.next(p);
-        if (steps == warp) own = step;
-      }
+      const auto [own, steps] = walk.deal(p, kTileWarps, warp);
       const int t = sequence.begin + own.token;
       Stage<Tile>& mine = stages[warp];
       if (warp < steps) {
         const int64_t slot = own.is_new ? draft_slot(p, n, own.token) : kNoSlot;
-        TokenReader(p, t, head, first_row, lane).read(p, mine.token);
+        TokenReader<kRows>(p, t, head, first_row, lane).read(p, mine.token);
         if (lane == 0) mine.slot = slot, mine.restarts = own.restarts;
       }
       __syncthreads();
@@ -111,13 +111,12 @@ __global__ void __launch_bounds__(kTileThreads, 5)
           stage.u[row - first_row] = u;
           stage.out[row - first_row] = result;
         });
-        tile.store(p.drafts.pool, stage.slot);
+        tile.template store<true>(p.drafts.pool, stage.slot);
       }
       __syncthreads();
       if (own.is_new) {
-        *out(t) = narrow(mine.out[lane], p.dtype);
-        if (p.journal.capacity > 0)
-          record(p, n, own.token, t, head, first_row, mine.token, mine.u[lane]);
+        write_output(t, [&](int i) { return narrow(mine.out[i], p.dtype); });
+        if (p.journal.capacity > 0) record(p, n, own.token, t, head, first_row, mine.token, mine.u);
         __syncwarp();  // Lanes record keys that other lanes stage.
       }
     }
@@ -128,8 +127,10 @@ __global__ void __launch_bounds__(kTileThreads, 5)
 }  // namespace
 
 void launch_verify(const Params& p, const DeviceFacts& device, Stream stream) {
-  const auto kernel = pick_tile(p.source, []<class Tile>(Tile*) { return verify_kernel<Tile>; });
-  const dim3 grid(kTilesPerHead * p.value_heads, std::min(span_count(p), kMaxSpansAtOnce));
+  const auto kernel = pick_tile(p.source, []<class Tile>(Tile*) {
+    return verify_kernel<typename Tile::template Stacked<kStack>>;
+  });
+  const dim3 grid(kParts * p.value_heads, std::min(span_count(p), kMaxSpansAtOnce));
   launch("gdn: the verify kernel", kernel, {grid, kTileThreads}, device, stream, p, hint_lead(p));
 }
 
