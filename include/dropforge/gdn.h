@@ -116,7 +116,7 @@ struct Args {
   std::optional<Journal> journal;
   float lower_bound = -5.0F;  ///< of the log decay, when decay_form is kBounded
   /// Whether a sequence's bits must not depend on its batch mates, its place among them or their
-  /// number. Only prefill on tensor cores pays for this; every other kernel always keeps to it.
+  /// number. It can slow prefill on CUDA; the CPU and the tuned decode always keep to it.
   bool batch_invariant = false;
   std::optional<Checkpoints> checkpoints;  ///< prefill only
 };
@@ -159,6 +159,7 @@ struct CommitArgs {
 
 /// The scratch that this call needs, whatever its tensors contain. A smaller batch can need more
 /// than a larger one, but none needs more than its q, k and v, 48 bytes a sequence and 8 MiB.
+/// If g is per key, add g, and 600 bytes for each sequence and each entry of the checkpoints.
 std::size_t prefill_workspace_bytes(const Args& args);
 
 /// Runs N sequences of any lengths.

@@ -167,7 +167,7 @@ def prefill(
         journal: Where to record each sequence's first tokens.
         lower_bound: Of the log decay, in the bounded form.
         batch_invariant: Whether a sequence's bits must not depend on its batch mates, its place
-            among them or their number. Only prefill on tensor cores pays for this.
+            among them or their number. It can slow prefill on CUDA.
         checkpoints: States to save from inside the sequences.
         workspace: A uint8 vector of at least `prefill_workspace_bytes` bytes. Without it, what
             the call needs comes from PyTorch's allocator.

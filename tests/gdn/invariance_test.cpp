@@ -1,6 +1,7 @@
 // Ways of making the same computation that give the very same bits.
 #include <omp.h>
 
+#include <array>
 #include <functional>
 
 #include "gdn/problem.h"
@@ -69,6 +70,23 @@ TEST_P(Invariance, ASequenceGetsTheBitsOfItsLoneRun) {
       }
     }));
   }
+}
+
+TEST_P(Invariance, ABatchMatesCheckpointsChangeNothing) {
+  Problem problem(GetParam(), {.lengths = {1, 200, 70},
+                               .final_state = PoolSpec{},
+                               .batch_invariant = true,
+                               .checkpoints = CheckpointSpec{
+                                   {{-1}, {-1}, {64}}, {{-1}, {-1}, {0}}, PoolSpec{}}});
+  ASSERT_TRUE(problem.passes());
+  ASSERT_TRUE(reproduces(problem, [&] {
+    problem.launch(problem.args());
+    for (const auto& [n, begin, end] : {std::array{0, 0, 1}, {1, 1, 201}}) {
+      gdn::Args lone = alone(problem, n, begin, end);
+      lone.checkpoints.reset();
+      problem.launch(lone);
+    }
+  }));
 }
 
 TEST_P(Invariance, OnACardVerifyGivesTheBitsOfDecode) {

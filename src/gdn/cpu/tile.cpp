@@ -92,7 +92,9 @@ void run_tiles(const Params& p, std::span<const Tile> tiles) {
   const auto& [begin, end, slots] = tiles.front().sequence;
   const bool keys_last = (slots.source == kNoSlot || p.source.key_stride == 1) &&
                          (slots.target == kNoSlot || p.target.key_stride == 1);
-  const bool has_legs = has_checkpoints(p) || has_drafts(p);
+  // The two ways round apart, so a batch mate's checkpoints must not decide between them.
+  const bool has_legs =
+      has_drafts(p) || CheckpointCursor(tiles.front().number, end - begin).next(p).slot != kNoSlot;
   if (end - begin != 1 || !keys_last || has_legs) return run_chunks(p, tiles);
   for (const Tile& tile : tiles) stream_rows(p, tile);
 }

@@ -278,8 +278,9 @@ auto instance_for(int key_size) {
 void launch_recurrent(const Params& p, const DeviceFacts& device, Stream stream) {
   const int spans = span_count(p);
   const dim3 grid(p.value_heads * ceil_div(p.value_size, kRows), std::min(spans, kMaxSpansAtOnce));
-  const auto kernel =
-      is_plain(p) ? instance_for<true>(p.key_size) : instance_for<false>(p.key_size);
+  // The instances round apart, and a batch mate's checkpoints are enough to rule out the plain one.
+  const bool plain = is_plain(p) && !p.batch_invariant;
+  const auto kernel = plain ? instance_for<true>(p.key_size) : instance_for<false>(p.key_size);
   launch("gdn: the recurrent kernel", kernel, {grid, kThreads}, device, stream, p, spans);
 }
 
