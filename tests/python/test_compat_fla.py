@@ -143,6 +143,13 @@ def test_one_token_goes_to_decode_with_the_states_where_they_lie(run, monkeypatc
     assert seen["final_state"].data_ptr() == final.data_ptr()
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_recurrence_over_several_tokens_is_a_verify(monkeypatch, packed):
+    monkeypatch.setattr(gdn, "verify", lambda *_, **__: "verified")
+    offsets = offsets_of([1, 3], "cpu") if packed else None
+    assert recurrent(**inputs((1, 4), "cpu"), cu_seqlens=offsets)[0] == "verified"
+
+
 @both
 def test_old_name_of_state_v_first(run):
     with pytest.warns(DeprecationWarning, match="state_v_first"):

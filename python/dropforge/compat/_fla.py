@@ -1,5 +1,6 @@
 """A call in flash-linear-attention's layouts: a batch axis, and new tensors for the results."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,11 +58,11 @@ def run(
         intermediate = (k.new_empty((batch, chunks, *shape)),)
         pool = as_pool(intermediate[0].flatten(0, 1))
         options["checkpoints"] = gdn.Checkpoints(positions, slots, pool)
-    one_token = cu_seqlens is None and length == 1 and states_every is None
-    if not one_token:
-        # On Hopper, only the general kernels prefill in fp32.
-        options |= {"offsets": cu_seqlens, "backend": "general" if in_fp32 else "auto"}
-    out = (gdn.decode if one_token else gdn.prefill)(
+    operator: Callable[..., Tensor] = gdn.decode
+    if cu_seqlens is not None or length != 1 or states_every is not None:
+        operator = gdn.verify if in_fp32 else gdn.prefill
+        options["offsets"] = cu_seqlens
+    out = operator(
         _rows(q),
         _rows(k),
         _rows(v),
