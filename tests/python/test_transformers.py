@@ -414,6 +414,16 @@ def test_other_calls_go_to_the_forward_that_was_there(caplog, changes, reason):
     assert layer.forward is theirs
 
 
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_hooks_on_the_norm_still_fire(caplog, calls, register):
+    model, fired = switched(build()), []
+    getattr(model.model.layers[0].linear_attn.norm, register)(lambda *_: fired.append(None))
+    model(left_padded([9], "cpu")[0])
+    [line] = our_lines(caplog)
+    assert "hook" in line
+    assert len(fired) == len(calls) == 1
+
+
 def with_another_norm():
     model = build()
     model.model.layers[2].linear_attn.norm = torch.nn.RMSNorm(24)

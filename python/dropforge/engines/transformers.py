@@ -111,6 +111,8 @@ def _unsupported_tensor(x: Tensor) -> str | None:
 def _unsupported_call(layer: Any, x: Tensor, entry: object, kwargs: dict[str, Any]) -> str | None:
     if torch.is_grad_enabled() and any(y.requires_grad for y in (x, *layer.parameters())):
         return "it needs gradients; for inference, use torch.no_grad()"
+    if layer.norm._forward_hooks or layer.norm._forward_pre_hooks:
+        return "its gated norm has a hook, which the fused layer would skip"
     if entry is not None and type(entry).__name__ != "LinearAttentionLayer":
         return f"its cache holds a {type(entry).__name__}"
     if kwargs.get("cu_seq_lens_q") is None:
