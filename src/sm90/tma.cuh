@@ -21,12 +21,9 @@ __device__ __forceinline__ bool elect_one() {
 enum class Reuse : uint8_t { kLikely, kNever };
 
 __device__ __forceinline__ uint64_t cache_policy(Reuse reuse) {
-  uint64_t policy;
-  if (reuse == Reuse::kNever) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
+  // The default, as CUTLASS encodes it. createpolicy's evict_normal slows loads that SMs share.
+  uint64_t policy = uint64_t{1} << 60;
+  if (reuse == Reuse::kNever) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
