@@ -25,8 +25,9 @@ struct ChunkedPlan {
   int solve_blocks = 0;     ///< 0 if no sequence can be long
   int heads_per_solve = 1;  ///< value heads that share one product of q and k
   int chain_blocks = 0;
-  /// Whether lengths can differ enough, or be long enough, to repay a schedule. Otherwise the
-  /// chain's blocks take spans in turn, each in `parts` parts: whole (1) or halves (2).
+  /// Whether lengths can differ enough, or be long enough, to repay a schedule. Where they cannot,
+  /// or turn out not to, the chain's blocks take spans in turn, each in `parts` parts: whole (1) or
+  /// halves (2).
   bool scheduled = false;
   int parts = 1;
   /// Whether q, k and v fit the L2. They then stay there even when marked as the first to

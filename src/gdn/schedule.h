@@ -46,6 +46,7 @@ constexpr int kFold = 9;
 constexpr int kJob = 25;       ///< moving the state in and out
 constexpr int kHandOver = 80;  ///< from a lane's first segment to its second
 constexpr int kSchedule = 15;  ///< drawing the first ticket
+constexpr int kSort = 30;      ///< writing the schedule, with no solving to hide it
 }  // namespace cost
 
 enum class JobKind : std::uint8_t {
@@ -168,6 +169,17 @@ DROPFORGE_HOST_DEVICE int max_summaries(int sms) { return sms / 2; }
 
 /// The most tokens that one job of padding zeroes.
 constexpr int kPaddingPerJob = 1024;
+
+/// Whether the SMs can take a batch's sequences in turn, if none has more chunks than this: then
+/// the best order would gain less than finding it costs.
+DROPFORGE_HOST_DEVICE bool needs_no_schedule(const Params& p, const LongRule& rule, int chunks,
+                                             int sms) {
+  const int tokens = tokens_in_use(p);
+  if (rule.holds(chunks, tokens) || p.tokens - tokens > kPaddingPerJob) return false;
+  const int waves = ceil_div(p.sequences * p.value_heads, sms);
+  const std::int64_t all = whole_cost(tokens / kChunk, p.sequences) * p.value_heads;
+  return waves == 1 || (waves * whole_cost(chunks) - cost::kSort) * sms <= all;
+}
 
 /// Long sequences add at most two jobs per SM.
 DROPFORGE_HOST_DEVICE std::int64_t max_jobs(const Params& p, int sms) {

@@ -52,9 +52,11 @@ struct alignas(128) Summary {
 
 /// The parts of the workspace. Those that a call does not need are null.
 struct Board {
+  static constexpr int kInTurn = -1;  ///< There are no jobs: blocks take the spans in turn.
+
   struct Queue {
     int next_ticket;  ///< ticket t is job t / HV for head t % HV
-    int tickets;
+    int tickets;      ///< or kInTurn
   };
 
   Record* records = nullptr;  ///< [places, HV]

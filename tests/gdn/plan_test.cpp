@@ -229,6 +229,20 @@ TEST(Plan, LanesRunEveryChunkOnceAndInOrder) {
   }
 }
 
+TEST(Plan, OnlyEvenBatchesOfShortSequencesGoWithoutASchedule) {
+  const auto in_turn = [](const std::vector<int>& lengths, int spare_tokens = 0) {
+    Batch batch(lengths, 16, 32);
+    batch.p.tokens += spare_tokens;
+    const int chunks = ceil_div(*std::max_element(lengths.begin(), lengths.end()), kChunk);
+    return needs_no_schedule(batch.p, plan_chunked(batch.p, hopper()).long_rule, chunks, 132);
+  };
+  EXPECT_TRUE(in_turn({900, 1000, 800, 950}));
+  EXPECT_TRUE(in_turn(std::vector<int>(16, 320)));
+  EXPECT_FALSE(in_turn(std::vector<int>(16, 320), 5000));
+  EXPECT_FALSE(in_turn({3000, 100, 100, 100}));
+  EXPECT_FALSE(in_turn({400, 10, 10, 10, 400, 10, 10, 10, 400, 10, 10, 10}));
+}
+
 TEST(Plan, ABatchInvariantCallIsNeverCutIntoSegments) {
   Batch batch({32768}, 2, 8);
   batch.p.batch_invariant = true;

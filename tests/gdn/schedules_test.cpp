@@ -48,6 +48,14 @@ TEST_P(Schedules, ManyShortPairs) {
   ASSERT_TRUE(passes_in_both_dtypes(repeated(10, 130), {16, 32}, Call::kPrefillBatch));
 }
 
+TEST_P(Schedules, AnEvenBatchIsTakenInTurn) {
+  ASSERT_TRUE(passes_in_both_dtypes({520, 600, 577, 512}, {11, 33}));
+  ASSERT_TRUE(passes({.lengths = {1040},
+                      .heads = {11, 33},
+                      .offsets = {3, 130, 258, 386, 514, 640, 768, 896, 1020},
+                      .state_indices = {0, 1, -1, 2, 3, 4, 5, 6}}));
+}
+
 TEST_P(Schedules, ManyRaggedPairs) {
   ASSERT_TRUE(passes_in_both_dtypes({33, 1700, 5, 700, 0, 330, 200, 130, 67, 17, 9, 1}, {16, 32}));
 }

@@ -17,14 +17,16 @@ class Loader {
     const Params& p = args_.p;
     const ChunkedPlan& plan = args_.plan;
     SpanCursor cursor;
+    bool scheduled = plan.scheduled;
     for (int turn = blockIdx.x;; turn += gridDim.x) {
-      const Board::Queue queue =
-          plan.scheduled ? draw_ticket()
-                         : Board::Queue{turn, span_count(p) * plan.parts * p.value_heads};
+      Board::Queue queue{};
+      if (scheduled) queue = draw_ticket();
+      scheduled = scheduled && queue.tickets != Board::kInTurn;
+      if (!scheduled) queue = {turn, span_count(p) * plan.parts * p.value_heads};
       if (queue.next_ticket >= queue.tickets) break;
       const int number = uint32_t(queue.next_ticket) / uint32_t(p.value_heads);
       const int head = queue.next_ticket - number * p.value_heads;
-      const Job job = plan.scheduled ? args_.board.jobs[number] : direct_job(cursor, number);
+      const Job job = scheduled ? args_.board.jobs[number] : direct_job(cursor, number);
       if (job.kind == JobKind::kPadding) {
         zero_output(job, head);
         continue;

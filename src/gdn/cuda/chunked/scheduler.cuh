@@ -39,8 +39,6 @@ __device__ __forceinline__ void write_schedule(const Params& p, const ChunkedPla
                                                const Board& board, ScheduleScratch& scratch) {
   using Scan = ScheduleScratch::Scan;
   int* const jobs_by_rank = scratch.jobs_by_rank;
-  jobs_by_rank[threadIdx.x] = 0;
-  if (threadIdx.x == 0) scratch.total_chunks = scratch.total_sequences = scratch.total_lanes = 0;
   const int spans = span_count(p);
   const int per_thread = ceil_div(spans, kRanks);
   const int first = min(spans, int(threadIdx.x) * per_thread);
@@ -48,11 +46,20 @@ __device__ __forceinline__ void write_schedule(const Params& p, const ChunkedPla
 
   const Bounds bounds = first < last ? bounds_of(p, first) : Bounds{};
   const int tokens = tokens_in_use(p);
-  int highest = 0;
+  int highest = 0, longest = 0;
 #pragma unroll 1
   for (int n = first; n < min(last, p.sequences); ++n) {
     highest = max(highest, offset_at(p, n + 1));
+    longest = max(longest, offset_at(p, n + 1) - max(0, offset_at(p, n)));
   }
+  jobs_by_rank[threadIdx.x] = 0;
+  if (threadIdx.x == 0) scratch.total_chunks = scratch.total_sequences = scratch.total_lanes = 0;
+  if (__syncthreads_and(
+          needs_no_schedule(p, plan.long_rule, ceil_div(longest, kChunk), plan.chain_blocks))) {
+    if (threadIdx.x == 0) *board.queue = {0, Board::kInTurn};
+    return;
+  }
+
   int begin = 0;
   Scan(scratch.scans[0]).ExclusiveScan(highest, begin, max(0, offset_at(p, 0)), [](int x, int y) {
     return max(x, y);
