@@ -21,6 +21,7 @@ constexpr int kThreads = 128;
 template <DType kDType>
 struct Usual {
   static constexpr int kChannels = 4;
+  static constexpr int kResidentBlocks = 6;
   static constexpr int kMaxWidth = kTunedConvWidth;
   __device__ static int width(const ConvParams& /*unused*/) { return kMaxWidth; }
   __device__ static DType dtype(const Sheets& /*unused*/) { return kDType; }
@@ -29,6 +30,7 @@ struct Usual {
 
 struct General {
   static constexpr int kChannels = 2;
+  static constexpr int kResidentBlocks = 4;
   static constexpr int kMaxWidth = kMaxConvWidth;
   __device__ static int width(const ConvParams& p) { return p.width; }
   __device__ static DType dtype(const Sheets& sheet) { return sheet.dtype; }
@@ -128,7 +130,7 @@ class Channels {
 
 /// Block x takes a group of channels; block y takes spans y, y + gridDim.y, ...
 template <class Form>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, Form::kResidentBlocks)
     edges_kernel(const __grid_constant__ Params batch, const __grid_constant__ ConvParams p,
                  const int spans, const int reach) {
   Channels<Form> channels(p);
@@ -140,9 +142,12 @@ __global__ void __launch_bounds__(kThreads, 4)
   for (int n = blockIdx.y; n < spans; n += gridDim.y) {
     const ConvSequence sequence(batch, p, n, cursor.seek(batch, n, threadIdx.x % kWarpSize));
     // It waits for one token at a time, so they are sent for together.
-    const int tokens = min(sequence.live_tokens(), min(reach, kShortTokens));
+    const int tokens = sequence.live_tokens();
 #pragma unroll 1
-    for (int t = 0; t < tokens; ++t) channels.hint(sequence.x().from(0, t));
+    for (int t = 0; t < min(tokens, min(reach, kShortTokens)); ++t)
+      channels.hint(sequence.x().from(0, t));
+    if (tokens > reach)
+      channels.for_history([&](int i) { channels.hint(sequence.x().from(0, tokens - 1 - i)); });
     channels.load_filter();
     sequence.run(channels, reach);
   }
