@@ -1,6 +1,7 @@
 # What every worker process has, whichever solution it holds.
 add_library(dropforge_timer STATIC worker/cpu.cpp worker/cuda.cpp worker/protocol.cpp
-                                   worker/serve.cpp worker/timer.cpp worker/webgpu.cpp)
+                                   worker/serve.cpp worker/survey.cpp worker/timer.cpp
+                                   worker/webgpu.cpp)
 dropforge_warnings(dropforge_timer)
 target_link_libraries(dropforge_timer PUBLIC dropforge_dataset)
 if(DROPFORGE_CUDA)
@@ -10,7 +11,7 @@ endif()
 add_library(
   dropforge_bench STATIC
   gdn_heads.cpp gdn_layer.cpp gdn_verify.cpp
-  contest.cpp custom.cpp domain.cpp indexer.cpp sampler.cpp verdict.cpp
+  contest.cpp custom.cpp domain.cpp explain.cpp indexer.cpp sampler.cpp verdict.cpp
   codec.cpp compare.cpp config.cpp crew.cpp entrant.cpp gdn.cpp hardware.cpp inputs.cpp judge.cpp
   layout.cpp operator.cpp plan.cpp process.cpp report.cpp result.cpp run.cpp worker/library.cpp)
 dropforge_warnings(dropforge_bench)

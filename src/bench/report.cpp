@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 #include <sstream>
+#include <utility>
 
 namespace dropforge::bench {
 namespace {
@@ -15,7 +16,7 @@ std::size_t widen(std::size_t width, const std::string& name) {
   return std::min(std::max({width, name.size(), sizeof("workload") - 1}), kMaxNameWidth);
 }
 
-std::string explain(const Result& result) {
+std::string remark(const Result& result) {
   if (result.too_slow()) {
     std::ostringstream text;
     text << "a speed-up of " << *result.task->settings.min_speedup << " is required"
@@ -70,7 +71,20 @@ std::string Table::row(const Result& result) const {
   if (const auto& speedup = result.speedup) {
     row << std::setw(kColumn) << speedup->factor << " over " << printable(speedup->over);
   }
-  return row.str() + "\n" + excerpt(explain(result));
+  return row.str() + "\n" + excerpt(remark(result));
+}
+
+std::string paragraph(const Explanation& explanation) {
+  constexpr std::size_t kWidth = 96;
+  std::istringstream words(
+      printable("Limit: " + std::string(explanation.limit.name) + ". " + explanation.reason));
+  std::string text;
+  std::string line;
+  for (std::string word; words >> word;) {
+    if (line.size() + word.size() >= kWidth) text += "   " + std::exchange(line, "") + "\n";
+    line += " " + word;
+  }
+  return text + "   " + line + "\n    Read: dropforge wiki page " + explanation.limit.page + "\n";
 }
 
 std::string excerpt(const std::string& log) {

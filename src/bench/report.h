@@ -22,6 +22,9 @@ class Table {
   std::size_t solution_width_ = 0;  ///< 0 if the library runs alone
 };
 
+/// Indented, to stand under a row.
+std::string paragraph(const Explanation& explanation);
+
 /// The first few lines of a log, indented.
 std::string excerpt(const std::string& log);
 

@@ -80,6 +80,10 @@ void record(const Verdict& verdict, const Reference& reference, Result& result) 
                         {"extra", extra}};
 }
 
+Explanation explain(const Result& result, const Ceilings& ceilings) {
+  return explain(result.us, result.job->cost, ceilings, result.launches);
+}
+
 Json trace_of(const Result& result, const Hardware& hardware) {
   Json libs = hardware.versions;
   libs["dropforge"] = DROPFORGE_VERSION;
@@ -98,6 +102,7 @@ Json trace_of(const Result& result, const Hardware& hardware) {
     ours["baseline"] = result.speedup->over;
     ours["speedup"] = figure(result.speedup->factor);
   }
+  if (result.launches) ours["launches"] = *result.launches;
   Json performance;
   if (result.passed()) {
     // The definition's Python reference is not timed; 0 is the format's default for these two.
@@ -130,6 +135,9 @@ bool resume(const dataset::Trace& trace, Result& result) {
   result.timestamp = trace.timestamp;
   result.libs = evaluation.at("environment").at("libs");
   result.correctness = evaluation.at("correctness");
+  if (const Pointer launches("/dropforge/launches"); evaluation.contains(launches)) {
+    result.launches = evaluation.at(launches).get<Launches>();
+  }
   if (trace.performance) result.us = trace.performance->latency_ms * 1e3;
   if (trace.correctness) {
     const Json& error = result.correctness.at("extra").at("relative_l2_error");

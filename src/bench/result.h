@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "bench/explain.h"
 #include "bench/plan.h"
 #include "dataset/traces.h"
 
@@ -23,6 +24,7 @@ struct Result {
   std::optional<double> error = {};  ///< the worst, if there were results to compare
   double us = 0;                     ///< if it passed
   std::optional<Speedup> speedup = {};
+  std::optional<Launches> launches = {};
   Json correctness = {};  ///< as in a trace
   Json libs = Json::object();
   std::string timestamp = {};  ///< of a result that an earlier run saved; else empty
@@ -34,6 +36,9 @@ struct Result {
 
 /// Sets the result's `error` and `correctness`.
 void record(const Verdict& verdict, const Reference& reference, Result& result);
+
+/// Of a result that passed.
+Explanation explain(const Result& result, const Ceilings& ceilings);
 
 Json trace_of(const Result& result, const Hardware& hardware);
 

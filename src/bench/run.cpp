@@ -22,6 +22,22 @@ Patience for_warming_up(Patience patience) {
   return {patience.timeout, now + (patience.deadline - now) / 5 * 4};
 }
 
+/// A failure here leaves the verdict alone.
+void survey(Attempt attempt, Patience patience) {
+  Result& result = *attempt.result;
+  if (!result.passed()) return;
+  const auto note = [&](const char* why) {
+    result.log += (result.log.empty() ? "" : "; ") + std::string("no survey of launches: ") + why;
+  };
+  try {
+    result.launches = attempt.worker->ask({{"do", "survey"}}, patience).get<Launches>();
+  } catch (const Failure& failure) {
+    note(failure.what());
+  } catch (const Json::exception& error) {
+    note(error.what());
+  }
+}
+
 class TaskRun {
  public:
   TaskRun(const Task& task, const Run& run, const Saved& saved)
@@ -65,6 +81,9 @@ class TaskRun {
       if (result.timestamp.empty()) attempts.push_back({&crew.worker_for(result), &result});
     }
     judge_.judge(job, attempts);
+    if (run_.survey && run_.hardware.device.kind == Device::Kind::kCuda) {
+      for (const Attempt& attempt : attempts) survey(attempt, run_.patience);
+    }
 
     Best& best = best_[&job];
     for (Result& result : results) {

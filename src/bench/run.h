@@ -15,6 +15,7 @@ struct Run {
   Launch launch;
   Patience patience;
   std::vector<dataset::Trace> saved;  ///< Those that still hold are not run again.
+  bool survey = false;                ///< Results that pass on a card get their launches.
   std::function<void(const std::string&)> on_step;
   /// Gets some solutions' results on one workload, as soon as they are known.
   std::function<void(std::span<const Result>)> on_results;

@@ -38,6 +38,7 @@ struct BenchOptions {
   bool all = false;
   bool save = false;
   bool resume = false;
+  bool explain = false;
   bool json = false;
 };
 
@@ -139,10 +140,16 @@ class Clerk {
       ++(accepted ? passed_ : failed_);
       rejected_ |= decides && !accepted;
       resumed_ += result.timestamp.empty() ? 0 : 1;
-      const Json trace = bench::trace_of(result, hardware_);
+      Json trace = bench::trace_of(result, hardware_);
       if (options_.save || options_.resume) save(result, trace);
+      out_ << table_.row(result);
+      if (options_.explain && result.passed()) {
+        const bench::Explanation explanation = bench::explain(result, hardware_.ceilings);
+        out_ << bench::paragraph(explanation);
+        trace["evaluation"]["dropforge"]["explanation"] = explanation;
+      }
+      out_ << std::flush;
       if (options_.json) traces_.push_back(trace);
-      out_ << table_.row(result) << std::flush;
     }
   }
 
@@ -217,7 +224,8 @@ int run_bench(const BenchOptions& options) {
   bench::Run run{.hardware = bench::describe_hardware(choice.device),
                  .launch = launch_of(options, choice.device),
                  .patience = {config.timeout, deadline},
-                 .saved = saved_traces(options)};
+                 .saved = saved_traces(options),
+                 .survey = options.explain};
 
   Clerk clerk(options, plan, run.hardware);
   run.on_step = [&](const std::string& step) { clerk.show_step(step); };
@@ -263,6 +271,7 @@ void add_bench_command(CLI::App& app, int& status) {
   bench.add_flag("--all", options.all, "On the CPU, run the large workloads too");
   bench.add_flag("--save", options.save, "Write each result to DIR/traces as it comes");
   bench.add_flag("--resume", options.resume, "--save, and run only what is not yet saved");
+  bench.add_flag("--explain", options.explain, "Name what limits each result, and a page to read");
   bench.add_flag("--json", options.json, "Print one JSON object in place of the table");
 
   bench.add_option("--config", options.config, "A YAML file; the options below override it");

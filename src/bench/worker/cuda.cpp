@@ -4,25 +4,12 @@
 #if DROPFORGE_CUDA
 
 #include <bit>
-#include <type_traits>
 
+#include "bench/worker/owned.h"
 #include "bench/worker/protocol.h"
-#include "core/cuda_check.h"
 
 namespace dropforge::bench {
 namespace {
-
-template <typename Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
-/// Owns what a call of the CUDA runtime makes in its first argument.
-template <typename Handle, typename... Parameters, typename... Arguments>
-Owned<Handle> create(const char* action, cudaError_t (*make)(Handle*, Parameters...),
-                     cudaError_t (*destroy)(Handle), Arguments... arguments) {
-  Handle handle = nullptr;
-  check_cuda(make(&handle, arguments...), action);
-  return {handle, destroy};
-}
 
 class Card final : public Processor {
  public:
@@ -72,10 +59,6 @@ class Card final : public Processor {
   }
 
  private:
-  static Owned<cudaEvent_t> make_event() {
-    return create("making an event", cudaEventCreateWithFlags, cudaEventDestroy, 0U);
-  }
-
   int index_;
   Owned<cudaStream_t> stream_ = create("making a stream", cudaStreamCreateWithFlags,
                                        cudaStreamDestroy, unsigned{cudaStreamNonBlocking});

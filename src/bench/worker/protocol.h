@@ -6,6 +6,7 @@
 //   {"do": "load", "solution": {...}}                               -> {"libs": {...}}
 //   {"do": "run", "problem": {...}}                                 -> {}
 //   {"do": "time", "problem": {...}, "warmup_runs", "iterations"}   -> {"us", "note"}
+//   {"do": "survey"}, after "time" on a card                        -> Launches
 //   {"do": "consult", "method", "argument"}                         -> {"value"}
 //
 // Any answer may be {"status", "log", "fatal"} instead. Layout::problem describes a problem.

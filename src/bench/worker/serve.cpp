@@ -8,6 +8,7 @@
 
 #include "bench/worker/callee.h"
 #include "bench/worker/mapping.h"
+#include "bench/worker/survey.h"
 #include "bench/worker/timer.h"
 #include "dropforge/error.h"
 
@@ -45,6 +46,7 @@ class Server {
     if (request.at("do") == "consult") {
       return {{"value", callee_.consult(request.at("method"), request.at("argument"))}};
     }
+    if (request.at("do") == "survey") return survey(*processor_, callee_);
     const Json& problem = request.at("problem");
     std::byte* const block = shared_.reserve(problem.at("bytes"));
     if (request.at("do") == "run") {
