@@ -3,6 +3,9 @@
 // Warp w of the warpgroup holds rows 16 w to 16 w + 15 of D. Lane 4 g + t has, of each 8 columns,
 // (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1). Packed in pairs, 16 such columns are also
 // an A operand, so one product's result feeds the next without leaving the registers.
+//
+// The descriptors are not for clusters. There a shared address carries its block's rank, and must
+// first be cut to 18 bits, which would cost every other kernel instructions in its loop.
 #pragma once
 
 #include <cstdint>
