@@ -3,7 +3,7 @@
 # Usage: tidy.sh BUILD_FOLDER JOBS
 set -euo pipefail
 
-find src onnxruntime tests examples -name '*.cpp' | sort | while read -r file; do
+find src onnxruntime tests examples wiki -name '*.cpp' | sort | while read -r file; do
   # Without nvcc, the files that launch kernels are not in the build and lack their headers.
   if [[ $file == examples/* ]] || grep -qF "/$file\"" "$1/compile_commands.json"; then
     echo "$file"

@@ -1,14 +1,31 @@
 // y[n] = x[k] W[k, n] with k divided among blocks, in one launch and with reproducible bits.
-//
-// Launch a grid of (n / 256, splits) blocks of 256 threads. `partials` holds splits x n floats.
-// `arrivals` holds n / 256 counters, which are zero before the launch and again after it.
 
-#include <cuda_bf16.h>
-
-#include <cstdint>
 #include <cuda/atomic>
 
-constexpr int kWidth = 256;
+#include "harness.h"
+
+namespace snippets::split_k {
+
+constexpr int kWidth = 256, kWarps = kWidth / 32;
+
+/// This thread's column of the product over rows [first, last). A warp reads a row at a time.
+__device__ float multiply(const bf16* x, const bf16* w, int first, int last, int64_t n) {
+  __shared__ float by_warp[kWarps][kWidth];
+  const int warp = threadIdx.x / 32, column = threadIdx.x % 32 * 8;
+  float sums[8] = {};
+#pragma unroll 8
+  for (int i = first + warp; i < last; i += kWarps) {
+    const uint4 pack = *reinterpret_cast<const uint4*>(w + i * n + column);
+    bf16 values[8];
+    memcpy(values, &pack, sizeof(pack));
+    for (int j = 0; j < 8; ++j) sums[j] += float(x[i]) * float(values[j]);
+  }
+  for (int j = 0; j < 8; ++j) by_warp[warp][column + j] = sums[j];
+  __syncthreads();
+  float sum = 0;
+  for (const auto& part : by_warp) sum += part[threadIdx.x];
+  return sum;
+}
 
 /// True throughout the block that calls last, which then sees what the others wrote before theirs.
 __device__ bool arrive_last(uint32_t& counter, uint32_t blocks) {
@@ -22,18 +39,40 @@ __device__ bool arrive_last(uint32_t& counter, uint32_t blocks) {
   return __syncthreads_or(last);
 }
 
-__global__ void gemv(const __nv_bfloat16* x, const __nv_bfloat16* w, int64_t k, int64_t n,
-                     float* partials, uint32_t* arrivals, __nv_bfloat16* y) {
+/// `arrivals` has a counter for each 256 columns, which is zero before the launch and after it.
+__global__ void gemv(const bf16* x, const bf16* w, int k, int n, float* partials,
+                     uint32_t* arrivals, bf16* y) {
   const int split = blockIdx.y, splits = gridDim.y;
-  const int column = blockIdx.x * kWidth + threadIdx.x;
-  float sum = 0;
-  for (int64_t i = k * split / splits; i < k * (split + 1) / splits; ++i) {
-    sum += __bfloat162float(x[i]) * __bfloat162float(w[i * n + column]);
+  const int left = blockIdx.x * kWidth, column = left + threadIdx.x;
+  float sum = multiply(x, w + left, k * split / splits, k * (split + 1) / splits, n);
+  if (splits > 1) {
+    partials[split * n + column] = sum;
+    if (!arrive_last(arrivals[blockIdx.x], splits)) return;
+    sum = 0;  // Its own part takes its turn too, so the order does not depend on who came last.
+    for (int i = 0; i < splits; ++i) sum += partials[i * n + column];
   }
-
-  partials[split * n + column] = sum;
-  if (!arrive_last(arrivals[blockIdx.x], splits)) return;
-  sum = 0;  // Its own part takes its turn too, so the order does not depend on who came last.
-  for (int i = 0; i < splits; ++i) sum += partials[i * n + column];
-  y[column] = __float2bfloat16(sum);
+  y[column] = sum;
 }
+
+void run() {
+  constexpr int k = 7168, n = 4096, kMostSplits = 256;
+  Trial trial;
+  const auto x = trial.random<bf16>(k), w = trial.random<bf16>(k * n);
+  const auto partials = trial.workspace<float>(kMostSplits * n);
+  const auto arrivals = trial.workspace<uint32_t>(n / kWidth);
+  const auto y = trial.output<bf16>(n, 4e-3, [&](size_t column) {
+    double sum = 0;
+    for (int i = 0; i < k; ++i) sum += float(x.host[i]) * float(w.host[i * n + column]);
+    return sum;
+  });
+  for (const int splits : {1, 8, 32, kMostSplits}) {
+    trial.run("parts: " + std::to_string(splits), [&] {
+      gemv<<<dim3(n / kWidth, splits), kWidth>>>(x.device(), w.device(), k, n, partials.device(),
+                                                 arrivals.device(), y.device());
+    });
+  }
+}
+
+const Program program("split_k", run);
+
+}  // namespace snippets::split_k
