@@ -28,9 +28,8 @@ TEST_P(Checkpoints, InLongSequences) {
 }
 
 TEST_P(Checkpoints, InEverySegmentOfASplitAndInWholeHeads) {
-  const CheckpointSpec some{{{0, 5, 9, 640, 641, 1345, 1408, 2100}},
-                            {{0, 1, 2, 3, 4, 5, 6, 7}},
-                            PoolSpec{.slots = 8}};
+  const CheckpointSpec some{
+      {{0, 5, 9, 640, 641, 1345, 1408, 2100}}, {{0, 1, 2, 3, 4, 5, 6, 7}}, PoolSpec{.slots = 8}};
   for (const Heads heads : {Heads{1, 1}, Heads{17, 68}}) {
     ASSERT_TRUE(passes({.lengths = {2100},
                         .heads = heads,
