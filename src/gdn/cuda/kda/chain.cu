@@ -18,8 +18,8 @@ using chain::State;
 using sm90::Operand;
 
 constexpr int kThreads = 3 * sm90::kWarpgroupSize;
-constexpr int kChainRegisters = 216;
-constexpr int kMoverRegisters = 72;
+constexpr int kChainRegisters = 224;
+constexpr int kMoverRegisters = 56;
 static_assert(2 * kChainRegisters + kMoverRegisters == 3 * 168, "a thread starts with 168");
 
 enum MoverWarp : int { kLoaderWarp = kChainWarps, kStorerWarp };
@@ -84,6 +84,8 @@ class Recurrence {
       for (float& x : state) x = 0.0F;
     } else {
       chain::read_state(args_.call.p.source, shared_.state_tiles(), place(), state);
+      // An arrival can pass loads whose values are not yet used, and TMA would overwrite those.
+      sm90::publish_tiles();
     }
   }
 
@@ -117,7 +119,7 @@ class Recurrence {
     sm90::wgmma_commit();
   }
 
-  /// One chunk. Loads and waits stand where a product is running.
+  /// One chunk. Shared memory is read first: once products are running, a load waits behind them.
   __device__ void advance(State& state) {
     constexpr int kKeySteps = kTunedHeadSize / 16;
     constexpr int kBlockBytes = 16 * Tile::kRowBytes;
@@ -126,25 +128,27 @@ class Recurrence {
     const uint32_t values = back.v[group_].transposed_block(0, 16 * warp_, lane_);
     float u[32], out[32];
 
+    shared_.back_loaded.wait(back_);
+    float decays[32];
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      const auto pair = reinterpret_cast<const float2&>(back.decay[place().key(2 * i)]);
+      decays[i] = pair.x, decays[i + 1] = pair.y;
+    }
+    uint32_t v[16];
+#pragma unroll
+    for (int b = 0; b < 4; ++b) sm90::load_transposed_block(v + 4 * b, values + b * kBlockBytes);
     uint32_t rounded_state[32];
     sm90::to_operand<Element>(state, rounded_state);
     sm90::wgmma_begin(rounded_state);
     sm90::wgmma_nt<Element, kKeySteps>(u, rounded_state, Operand(front.recall));
     sm90::wgmma_commit();
-    shared_.back_loaded.wait(back_);
-    uint32_t v[16];
-#pragma unroll
-    for (int b = 0; b < 4; ++b) sm90::load_transposed_block(v + 4 * b, values + b * kBlockBytes);
     sm90::wgmma_begin();
     sm90::wgmma_nt<Element, kKeySteps>(out, rounded_state, Operand(front.read));
     sm90::wgmma_commit();
     sm90::wgmma_wait<2>();  // Waits for nothing, but keeps ptxas from waiting for both here.
 #pragma unroll
-    for (int i = 0; i < 64; i += 4) {
-      const auto decay = reinterpret_cast<const float2&>(back.decay[place().key(i)]);
-      state[i] *= decay.x, state[i + 1] *= decay.y, state[i + 2] *= decay.x,
-          state[i + 3] *= decay.y;
-    }
+    for (int i = 0; i < 64; ++i) state[i] *= decays[i / 4 * 2 + i % 2];
 
     sm90::wgmma_wait<1>(u);
 #pragma unroll

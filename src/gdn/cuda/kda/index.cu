@@ -7,24 +7,14 @@
 #include "core/launch.cuh"
 #include "gdn/cuda/addressing.cuh"
 #include "gdn/cuda/chunked/scheduler.cuh"
-#include "gdn/cuda/kda/chunks.h"
 #include "gdn/cuda/kda/kernels.h"
+#include "gdn/cuda/kda/segments.h"
 
 namespace dropforge::gdn::cuda::kda {
 namespace {
 
 using chunked::kRanks;
 using chunked::rank_of;
-
-/// Calls visit(Chunk) over span `n`, and returns how many there were.
-template <class Visit>
-__device__ int count_chunks(const Params& p, int n, const Sequence& span, Visit visit) {
-  int chunks = 0;
-  if (span.slots.live)
-    for_each_chunk(
-        p, n, span, [&](Chunk chunk) { visit(chunks++, chunk); }, [](int64_t) {});
-  return chunks;
-}
 
 __global__ void __launch_bounds__(kRanks) index_kernel(const __grid_constant__ Call call) {
   using Scan = cub::BlockScan<int, kRanks, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -51,14 +41,16 @@ __global__ void __launch_bounds__(kRanks) index_kernel(const __grid_constant__ C
 #pragma unroll 1
     for (int n = first; n < last; ++n) {
       if (n > first) span = sequence_at(p, n, span.end);
-      if (has_work(p, span) || (span.slots.live && has_checkpoints(p))) visit(n, span);
+      if (has_work(p, span)) visit(n, span);
     }
   };
 
   Counts counts{};
   int next_chunk = 0;
   for_each_span([&](int n, const Sequence& span) {
-    next_chunk += count_chunks(p, n, span, [](int, Chunk) {});
+    if (span.slots.live)
+      for_each_segment(p, n, span,
+                       [&](Segment segment, int64_t) { next_chunk += segment.chunks(); });
   });
   Scan(scans[1]).ExclusiveSum(next_chunk, next_chunk, counts.chunks);
 
@@ -80,8 +72,13 @@ __global__ void __launch_bounds__(kRanks) index_kernel(const __grid_constant__ C
     const JobKind kind = parts == 2 ? JobKind::kLowHalf : JobKind::kWhole;
     jobs[0] = {span, n, next_chunk, span.slots.live ? kind : JobKind::kPadding};
     if (parts == 2) jobs[1] = {span, n, next_chunk, JobKind::kHighHalf};
-    Chunk* chunks = board.chunks + next_chunk;
-    next_chunk += count_chunks(p, n, span, [&](int i, Chunk chunk) { chunks[i] = chunk; });
+    if (!span.slots.live) return;
+    for_each_segment(p, n, span, [&](Segment segment, int64_t) {
+      Chunk* chunks = board.chunks + next_chunk;
+      next_chunk += segment.chunks();
+#pragma unroll 8
+      for (int i = 0; i < segment.chunks(); ++i) chunks[i] = segment.chunk(i);
+    });
   });
 }
 

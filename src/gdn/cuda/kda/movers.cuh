@@ -3,8 +3,8 @@
 #pragma once
 
 #include "gdn/cuda/addressing.cuh"
-#include "gdn/cuda/kda/chunks.h"
 #include "gdn/cuda/kda/pipeline.cuh"
+#include "gdn/cuda/kda/segments.h"
 
 namespace dropforge::gdn::cuda::kda {
 
@@ -50,12 +50,14 @@ class Loader {
     };
     load_state({Step::Kind::kStart, skipped, int(job.span.slots.source), {0, 0, head}});
     int number = job.first_chunk;
-    for_each_chunk(
-        args_.call.p, job.sequence, job.span,
-        [&](Chunk chunk) {
-          load_chunk({Step::Kind::kChunk, skipped, 0, {chunk.first, chunk.count, head}}, number++);
-        },
-        [&](int64_t slot) { save(Step::Kind::kCheckpoint, slot); });
+    for_each_segment(args_.call.p, job.sequence, job.span, [&](Segment segment, int64_t slot) {
+#pragma unroll 1
+      for (int i = 0; i < segment.chunks(); ++i) {
+        const auto [first, count] = segment.chunk(i);
+        load_chunk({Step::Kind::kChunk, skipped, 0, {first, count, head}}, number++);
+      }
+      if (slot != kNoSlot) save(Step::Kind::kCheckpoint, slot);
+    });
     if (job.span.slots.target != kNoSlot) save(Step::Kind::kFinish, job.span.slots.target);
   }
 

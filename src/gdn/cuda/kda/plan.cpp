@@ -47,21 +47,20 @@ Board carve(const Params& p, const Plan& plan, Carver& carver) {
 
 bool fits(const Params& p, const DeviceFacts& device) {
   if (p.g.data == nullptr || !p.g.per_key) return false;
-  // These kernels move what the plain ones do, and besides g as those do q, and a checkpoint as
-  // those do a final state.
+  // These kernels move what the plain ones do, and g as those move q.
   Params plain = p;
   plain.g.per_key = false;
-  plain.checkpoints = {};
-  Params besides = plain;
-  besides.q = gate_rows(p.g);
-  besides.target = p.checkpoints.pool;
-  return fits_chunked(plain, device) && fits_chunked(besides, device) &&
+  Params gates = plain;
+  gates.q = gate_rows(p.g);
+  return fits_chunked(plain, device) && fits_chunked(gates, device) &&
          most_chunks(p) * p.value_heads < INT_MAX / 8;
 }
 
 Plan make_plan(const Params& p, const DeviceFacts& device) {
   const int sms = device.multiprocessors;
-  Plan plan{.max_chunks = static_cast<int>(most_chunks(p)), .max_jobs = span_count(p) + sms / 2};
+  Plan plan{.sms = sms,
+            .max_chunks = static_cast<int>(most_chunks(p)),
+            .max_jobs = span_count(p) + sms / 2};
   for (int passes = 1; plan.heads_per_pass != 1; ++passes) {
     plan.heads_per_pass = ceil_div(p.value_heads, passes);
     if (static_cast<std::int64_t>(workspace_bytes(p, plan)) <= input_bytes(p) + kAllowanceBytes)

@@ -16,6 +16,7 @@ bool fits(const Params& p, const DeviceFacts& device);
 constexpr int kSolvesPerSm = 2;
 
 struct Plan {
+  int sms = 0;
   int max_chunks = 0;
   int max_jobs = 0;
   int heads_per_pass = 0;  ///< fewer than all where the workspace would outgrow the inputs
@@ -23,11 +24,12 @@ struct Plan {
   int chain_blocks = 0;
 };
 
-/// Whether a sequence is given two SMs a head, each with half of the value rows: when its share of
-/// the batch's chunks earns it as many. Either way its bits are the same.
+/// Whether a sequence is given two SMs a head, each with half of the value rows. Its bits are the
+/// same either way. A half takes 2/3 of the time, but both halves load the same operands, so this
+/// pays only for a sequence that would outlast the batch's memory traffic.
 DROPFORGE_HOST_DEVICE bool runs_in_halves(int chunks, int total_chunks, const Plan& plan) {
-  return chunks > 0 && std::int64_t{chunks} * plan.chain_blocks >=
-                           std::int64_t{2} * total_chunks * plan.heads_per_pass;
+  const std::int64_t traffic = (std::int64_t{2} * total_chunks + chunks / 2) * plan.heads_per_pass;
+  return chunks > 0 && std::int64_t{chunks} * plan.sms >= traffic;
 }
 
 Plan make_plan(const Params& p, const DeviceFacts& device);

@@ -35,8 +35,11 @@ constexpr int kGroupWarps = sm90::kWarpgroupSize / kWarpSize;
 constexpr int kSmall = 4;   ///< tokens in the largest block that is made without a product
 constexpr int kLevels = 4;  ///< at level l, blocks of kSmall << l tokens meet
 constexpr int kSide = kChunk / 2;
+constexpr int kGroupBarrier = 1;  ///< of the first warpgroup
+constexpr int kBlockBarrier = 2;
 
-enum FetchWarp : int { kTileWarp = kGroupWarps, kBetaWarp, kCurveWarp };
+/// What the second warpgroup does between two items.
+enum FetchWarp : int { kTileWarp = kGroupWarps, kBetaWarp, kCurveWarp, kScoutWarp };
 
 struct Arguments {
   sm90::RaggedMap q, k, g, rows, corners;
@@ -48,6 +51,7 @@ struct Item {
   Chunk chunk;
   int number;  ///< of the chunk
   int head;    ///< within the pass
+  int key_head;
 };
 
 struct Shared {
@@ -67,49 +71,71 @@ struct Shared {
   Quad totals[kWarps][kWarpSize];
   GateCurve curve;
   float betas[kChunk];
-  Item items[2];
+  Item items[4];  ///< from the one before to two ahead
   sm90::Signal<1> loaded;
+
+  __device__ Item& item(uint32_t step) { return items[step % 4]; }
 };
 
-/// Brings the block's item number `step`. Three warps each have a part.
-__device__ __forceinline__ void fetch(const Arguments& args, Shared& shared, uint32_t step,
-                                      int warp, int lane) {
-  if (warp < kTileWarp || warp > kCurveWarp) return;
-  const auto& [p, plan, board, pass] = args.call;
-  // Last chunk first, so that the chain begins with what is still in the L2.
-  const uint32_t turn = blockIdx.x + step * gridDim.x, heads = pass.heads;
-  const int number = board.counts->chunks - 1 - int(turn / heads);
-  const Item item{number >= 0 ? board.chunks[number] : Chunk{}, number, int(turn % heads)};
-  const auto [first, count] = item.chunk;
-  const int head = pass.first_head + item.head;
+__device__ __forceinline__ uint32_t turn_of(uint32_t step) { return blockIdx.x + step * gridDim.x; }
 
+/// Last chunk first, so that the chain begins with what is still in the L2.
+__device__ __forceinline__ Item find_item(const Call& call, int chunks, uint32_t step) {
+  const uint32_t turn = turn_of(step), heads = call.pass.heads;
+  const int number = chunks - 1 - int(turn / heads), head = turn % heads;
+  const uint32_t group = uint32_t(call.p.value_heads) / uint32_t(call.p.key_heads);
+  return {number >= 0 ? call.board.chunks[number] : Chunk{}, number, head,
+          int((call.pass.first_head + head) / group)};
+}
+
+/// Brings the block's item number `step`. That must be quick, so a scout has looked it up ahead.
+__device__ __forceinline__ void fetch(const Arguments& args, Shared& shared, int chunks,
+                                      uint32_t step, int warp, int lane) {
+  const Params& p = args.call.p;
+  const Item& item = shared.item(step);
+  const int first_head = args.call.pass.first_head;
   if (warp == kTileWarp) {
     if (!sm90::elect_one()) return;
-    shared.items[step % 2] = item;
+    const sm90::TokenRun gates{item.chunk.first, item.chunk.count, first_head + item.head};
+    const sm90::TokenRun keys{gates.first, gates.count, item.key_head};
     const int gate_tiles = p.g.dtype == DType::kFloat32 ? 4 : 2;
-    shared.loaded.arrive_expecting(step, count == 0 ? 0 : (4 + gate_tiles) * sizeof(Tile));
-    if (count == 0) return;
-    const auto load = [&](Tile* tiles, int how_many, const sm90::RaggedMap& map, int of_head) {
+    const auto load = [&](Tile* tiles, int count, const sm90::RaggedMap& map, sm90::TokenRun run) {
 #pragma unroll 1
-      for (int i = 0; i < how_many; ++i) {
-        sm90::load_tile(tiles[i], {map, {first, count, of_head}, i * Tile::kSide},
-                        shared.loaded.barrier(step), sm90::Reuse::kNever);
+      for (int i = 0; i < count; ++i) {
+        sm90::load_tile(tiles[i], {map, run, i * Tile::kSide}, shared.loaded.barrier(step),
+                        sm90::Reuse::kNever);
       }
     };
-    const int key_head = uint32_t(head) / (uint32_t(p.value_heads) / uint32_t(p.key_heads));
-    load(shared.io.g, gate_tiles, args.g, head);
-    load(shared.io.q, 2, args.q, key_head);
-    load(shared.io.k, 2, args.k, key_head);
-    return;
-  }
-  if (count > 0 && warp == kCurveWarp) shared.curve.load(p, head, lane);
-  if (count > 0 && warp == kBetaWarp) {
+    load(shared.io.g, gate_tiles, args.g, gates);
+    load(shared.io.q, 2, args.q, keys);
+    load(shared.io.k, 2, args.k, keys);
+    shared.loaded.arrive_expecting(step, (gate_tiles + 4) * sizeof(Tile));
+  } else if (warp == kBetaWarp) {
+    const auto token = [&](const Item& of, int i) {
+      return of.chunk.first + min(2 * lane + i, of.chunk.count - 1);
+    };
+    const Item& next = shared.item(step + 1);
     uint32_t bits[2];
-    for (int i = 0; i < 2; ++i)
-      bits[i] = load_gate(p.beta, first + min(2 * lane + i, count - 1), head);
+    for (int i = 0; i < 2; ++i) bits[i] = load_gate(p.beta, token(item, i), first_head + item.head);
+    for (int i = 0; i < 2 && next.chunk.count > 0 && p.beta.data != nullptr; ++i) {
+      const int64_t index = gate_index(p.beta, token(next, i), first_head + next.head, 0);
+      hint_l2(static_cast<const char*>(p.beta.data) +
+              index * (p.beta.dtype == DType::kFloat32 ? 4 : 2));
+    }
     for (int i = 0; i < 2; ++i) shared.betas[2 * lane + i] = beta_of(p, {.beta = bits[i]});
+    shared.loaded.arrive(step);
+  } else if (warp == kCurveWarp) {
+    shared.curve.load(p, first_head + item.head, lane);
+    shared.loaded.arrive(step);
+  } else if (warp == kScoutWarp) {
+    if (!sm90::elect_one()) return;
+    shared.item(step + 2) = find_item(args.call, chunks, step + 2);
   }
-  shared.loaded.arrive(step);
+}
+
+template <class T>
+__device__ __forceinline__ T& at(uint32_t shared_address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(shared_address));
 }
 
 /// One warp's part in one item.
@@ -120,15 +146,15 @@ class Solver {
                     uint32_t lane)
       : args_(args), shared_(shared), item_(item), warp_(warp), lane_(lane) {}
 
-  /// Stores the rows and the decay, and leaves -M and P in shared memory.
+  /// Stores the rows, and leaves -M and P in shared memory.
   __device__ void find_entries() {
     const float small_entry = make_small_blocks();
     if (warp_ == 0 && sm90::elect_one()) sm90::await_stores();  // the last item's triangles
-    __syncthreads();
+    sync_block();
     double_up();
     sm90::publish_tiles();
     store_rows();
-    __syncthreads();
+    sync_block();
 
     const uint32_t group = warp_ / kGroupWarps;
     float products[2][16];
@@ -141,8 +167,7 @@ class Solver {
     }
     sm90::wgmma_commit();
     sm90::wgmma_wait<0>(products[0], products[1]);
-    if (warp_ == 0) store_decay();
-    __syncthreads();
+    sync_block();
 
     place_small_entry(small_entry);
 #pragma unroll
@@ -152,17 +177,16 @@ class Solver {
       for (int i = 0; i < 2; ++i)
         place_product(products[i], kSmall << (warp / kGroupWarps * 2 + i), warp % kGroupWarps);
     }
-    __syncthreads();
+    sync_block();
   }
 
   /// By the first warpgroup.
   __device__ void store_triangles() const {
-    constexpr int kBarrier = 1;
     chunked::InverseScratch& scratch = shared_.inverse;
     uint32_t diagonal[4], y[4 * chunked::kBlocks];
     sm90::load_block(diagonal, scratch.z.block(16 * warp_, 16 * warp_, lane_));
     sm90::store_transposed_block(sm90::shared_address(&scratch.diagonals[warp_][lane_]), diagonal);
-    chunked::Inverter<Element>(scratch, kBarrier, warp_, lane_).invert(y);
+    chunked::Inverter<Element>(scratch, kGroupBarrier, warp_, lane_).invert(y);
     for (uint32_t& pair : y) {
       const float2 x = unpack<fp16>(pair);
       if (!std::is_same_v<Element, fp16>) pair = pack<Element>(x.x, x.y);
@@ -176,7 +200,7 @@ class Solver {
         sm90::store_block(shared_.io.corners.block(row - kCorner, column, lane_), y + 8 + 4 * b);
     }
     sm90::publish_tiles();
-    sync_threads<sm90::kWarpgroupSize>(kBarrier);
+    sync_threads<sm90::kWarpgroupSize>(kGroupBarrier);
     if (warp_ == 0 && sm90::elect_one()) {
       const sm90::TokenRun run{item_.chunk.first, item_.chunk.count, item_.head};
       sm90::store_tile({args_.rows, run, column::kTriangles}, shared_.io.triangles);
@@ -187,7 +211,14 @@ class Solver {
     }
   }
 
+  __device__ void store_decay() const {
+    const int64_t place = int64_t{item_.number} * args_.call.pass.heads + item_.head;
+    reinterpret_cast<Quad*>(args_.call.board.decays)[place * kWarpSize + lane_] =
+        total_of(0, kWarps);
+  }
+
  private:
+  static __device__ void sync_block() { sync_threads<kThreads>(kBlockBarrier); }
   __device__ float scale() const { return args_.call.p.scale; }
 
   /// Joins the block of kSize tokens from `first` and the one after it.
@@ -229,7 +260,12 @@ class Solver {
   /// Returns an entry of the first block in even lanes, and of the second in odd ones.
   __device__ float make_small_blocks() {
     const Params& p = args_.call.p;
-    const int first = kStrip * warp_, count = item_.chunk.count;
+    const int first = kStrip * warp_, count = __shfl_sync(kAllLanes, item_.chunk.count, 0);
+    if (first >= count) {  // In a batch with many decoding requests, most strips are empty.
+      for (int t = 0; t < kStrip; ++t) recall_[t] = read_[t] = write_[t] = totals_[t] = {};
+      shared_.totals[warp_][lane_] = {{1.0F, 1.0F, 1.0F, 1.0F}};
+      return 0.0F;
+    }
     read_gates(shared_.io.g, p.g.dtype, first, lane_, totals_);
     shared_.totals[warp_][lane_] =
         to_decays(p.decay_form, shared_.curve, count - first, lane_, totals_);
@@ -249,7 +285,7 @@ class Solver {
 
   template <int kCount>
   __device__ void put_earlier(int level, uint32_t row) const {
-    put<kCount>(shared_.seams.earlier[level / 2], level % 2 * kSide + row, write_);
+    put<kCount>(shared_.seams.earlier[level / 2U], level % 2U * kSide + row, write_);
   }
 
   template <int kCount>
@@ -261,7 +297,10 @@ class Solver {
   __device__ Quad total_of(uint32_t first_warp, int warps) const {
     Quad total = shared_.totals[first_warp][lane_];
 #pragma unroll
-    for (int i = 1; i < warps; ++i) total = total * shared_.totals[first_warp + i][lane_];
+    for (int i = 1; i < kWarps; ++i) {
+      if (i >= warps) break;
+      total = total * shared_.totals[first_warp + i][lane_];
+    }
     return total;
   }
 
@@ -270,11 +309,11 @@ class Solver {
     put_earlier<kSmall>(0, kSmall * warp_);
     put_later<kSmall>(0, kSmall * warp_);
     join<kSmall>(0);
-#pragma unroll
+#pragma unroll 1  // The whole loop over items must fit the instruction cache.
     for (int level = 1; level < kLevels; ++level) {
       const uint32_t warps = 1 << (level - 1);  // in a block
-      const uint32_t row = kStrip * (warp_ / (2 * warps) * warps + warp_ % warps);
-      const Quad other = total_of((warp_ ^ warps) / warps * warps, warps);
+      const uint32_t row = kStrip * ((warp_ >> level) * warps + (warp_ & (warps - 1)));
+      const Quad other = total_of((warp_ ^ warps) & (0 - warps), warps);
       if ((warp_ & warps) == 0) {
         put_earlier<kStrip>(level, row);
         for (Quad& x : write_) x = x * other;
@@ -300,53 +339,39 @@ class Solver {
     }
   }
 
-  __device__ void store_decay() const {
-    const int64_t place = int64_t{item_.number} * args_.call.pass.heads + item_.head;
-    reinterpret_cast<Quad*>(args_.call.board.decays)[place * kWarpSize + lane_] =
-        total_of(0, kWarps);
-  }
-
   // Each entry below the diagonal comes with a zero at its mirror image, which clears the rest.
 
-  /// P[t,s] or -M[t,s], for t = first_row + row and s = first_column + column. The firsts are
-  /// multiples of 8.
-  template <class T>
-  __device__ T& entry(bool of_scores, uint32_t first_row, uint32_t row, uint32_t first_column,
-                      uint32_t column) const {
-    if (!of_scores) return shared_.inverse.z.at<T>(first_row, row, first_column + column);
-    const bool corner = first_column >= kCorner;
-    return (corner ? shared_.io.corners : shared_.io.triangles)
-        .at<T>(first_row - corner * kCorner, row, first_column % kCorner + column);
+  /// The address of P[t,s] or of -M[t,s]. P's columns from kCorner on lie that many rows lower, in
+  /// the next tile, and it has none of them for the rows above.
+  __device__ uint32_t entry(bool of_scores, uint32_t t, uint32_t s) const {
+    const uint32_t width = of_scores ? kCorner : kChunk;
+    return sm90::shared_address(of_scores ? &shared_.io.triangles : &shared_.inverse.z) +
+           Tile::offset(t, s & (width - 1)) + (s & width) * Tile::kRowBytes;
   }
 
   __device__ void place_small_entry(float value) const {
-    const uint32_t strip = kStrip * warp_, first = lane_ % 2 * kSmall;
+    const uint32_t first = kStrip * warp_ + lane_ % 2 * kSmall;
     const uint32_t t = first + lane_ / 8, s = first + lane_ / 2 % kSmall;
-    entry<Element>(true, strip, t, strip, s) = s <= t ? scale() * value : 0.0F;
-    entry<fp16>(false, strip, s, strip, t) = s <= t ? 0.0F : -value;
+    at<Element>(entry(true, t, s)) = s <= t ? scale() * value : 0.0F;
+    at<fp16>(entry(false, s, t)) = s <= t ? 0.0F : -value;
   }
 
   /// Of a level's product, only the entries between two blocks that meet mean anything.
-  __device__ void place_product(const float (&product)[16], int size, int quarter) const {
+  __device__ void place_product(const float (&product)[16], uint32_t size, int quarter) const {
     const bool of_scores = quarter >= 2;
     const uint32_t row = lane_ / 4, column = lane_ % 4 * 2;
+    if ((row ^ column) >= size) return;
+    const auto earlier_token = [&](uint32_t i) { return i + (i & (0 - size)); };
 #pragma unroll
     for (int i = 0; i < 16; i += 2) {
-      const int first_row = quarter % 2 * 16 + i / 2 % 2 * 8, first_column = i / 4 * 8;
+      const uint32_t first_row = quarter % 2 * 16 + i / 2 % 2 * 8, first_column = i / 4 * 8;
       if ((first_row ^ first_column) >= size) continue;
-      const uint32_t pair = of_scores
-                                ? pack<Element>(scale() * product[i], scale() * product[i + 1])
-                                : pack<fp16>(-product[i], -product[i + 1]);
-      if (size == kSmall) {  // Eight rows of the product are two strips' halves.
-        if (row / kSmall != column / kSmall) continue;
-        const uint32_t strip = 2 * first_row + row / kSmall * kStrip;
-        entry<uint32_t>(of_scores, strip, row % kSmall + kSmall, strip, column % kSmall) = pair;
-        entry<uint32_t>(of_scores, strip, row % kSmall, strip, column % kSmall + kSmall) = 0;
-        continue;
-      }
-      const int t = first_row + (first_row & -size), s = first_column + (first_column & -size);
-      entry<uint32_t>(of_scores, t + size, row, s, column) = pair;
-      if (!of_scores || size < kCorner) entry<uint32_t>(of_scores, t, row, s + size, column) = 0;
+      const uint32_t t = earlier_token(first_row) + earlier_token(row);
+      const uint32_t s = earlier_token(first_column) + earlier_token(column);
+      at<uint32_t>(entry(of_scores, t + size, s)) =
+          of_scores ? pack<Element>(scale() * product[i], scale() * product[i + 1])
+                    : pack<fp16>(-product[i], -product[i + 1]);
+      if (!of_scores || size < kCorner) at<uint32_t>(entry(of_scores, t, s + size)) = 0;
     }
   }
 
@@ -375,15 +400,19 @@ __global__ void __launch_bounds__(kThreads, kSolvesPerSm)
   __syncthreads();
   await_previous_kernel();
   if (blockIdx.x == 0 && threadIdx.x == 0) *args.call.board.tickets = 0;
+  const int chunks = __shfl_sync(kAllLanes, args.call.board.counts->chunks, 0);
+  if (threadIdx.x < 2) shared.item(threadIdx.x) = find_item(args.call, chunks, threadIdx.x);
+  __syncthreads();
 
-  for (uint32_t step = 0;; ++step) {
-    fetch(args, shared, step, warp, lane);
+  for (uint32_t step = 0; turn_of(step) < chunks * args.call.pass.heads; ++step) {
+    fetch(args, shared, chunks, step, warp, lane);
     shared.loaded.wait(step);
-    const Item& item = shared.items[step % 2];
-    if (item.chunk.count == 0) break;
-    Solver<Element> solver(args, shared, item, warp, lane);
+    Solver<Element> solver(args, shared, shared.item(step), warp, lane);
     solver.find_entries();
     if (warp < kGroupWarps) solver.store_triangles();
+    if (warp == kCurveWarp)
+      solver.store_decay();  // No one overwrites the totals before it fetches.
+    __syncwarp();
   }
   if (warp == 0 && sm90::elect_one()) sm90::await_stores();
 }

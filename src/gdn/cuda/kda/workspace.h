@@ -9,7 +9,7 @@
 
 namespace dropforge::gdn::cuda::kda {
 
-struct Chunk {
+struct alignas(8) Chunk {
   int first;
   int count;
 };
