@@ -64,7 +64,7 @@ __device__ void for_each_tile(const Problem& p, Visit visit) {
   }
 }
 
-/// With no L2 policy: even evict_normal slows the loads of tiles that many SMs read.
+/// With no L2 policy: even createpolicy's evict_normal slows the loads that many SMs share.
 __device__ inline void load(Tile& to, const TileAt& from, uint64_t* barrier) {
   namespace ptx = cuda::ptx;
   ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, &to, from.map, from.at, barrier);
