@@ -36,7 +36,6 @@ constexpr int kSmall = 4;   ///< tokens in the largest block that is made withou
 constexpr int kLevels = 4;  ///< at level l, blocks of kSmall << l tokens meet
 constexpr int kSide = kChunk / 2;
 constexpr int kGroupBarrier = 1;  ///< of the first warpgroup
-constexpr int kBlockBarrier = 2;
 
 /// What the second warpgroup does between two items.
 enum FetchWarp : int { kTileWarp = kGroupWarps, kBetaWarp, kCurveWarp, kScoutWarp };
@@ -218,7 +217,7 @@ class Solver {
   }
 
  private:
-  static __device__ void sync_block() { sync_threads<kThreads>(kBlockBarrier); }
+  static __device__ void sync_block() { __syncthreads(); }
   __device__ float scale() const { return args_.call.p.scale; }
 
   /// Joins the block of kSize tokens from `first` and the one after it.

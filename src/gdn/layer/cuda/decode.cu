@@ -80,6 +80,7 @@ __device__ void advance_state(const LayerParams& layer, Job job, Shared<Tile>& s
   const auto in_pool = [&](int slot) {
     return slot >= 0 && slot < p.source.slots ? slot : kNoSlot;
   };
+  Exchange::await_peers();
   const int later_slot = guess_slot(p, job.n + job.lead);
   const int likely_slot = in_pool(guess_slot(p, job.n));
   if (job.n < job.lead) {

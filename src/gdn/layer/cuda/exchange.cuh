@@ -26,7 +26,7 @@ class Exchange {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
   }
 
-  /// By the warp that will send, before any of the block's threads exits.
+  /// By every warp. Only the sender needs it, but racecheck hangs if others leave it out.
   __device__ static void await_peers() {
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
   }
