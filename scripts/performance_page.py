@@ -47,8 +47,9 @@ Rows are bf16 with heads of 128 and an fp32 state that is read and written. `h16
 32 value heads, `4x2048` four sequences of 2048 tokens, `ragged` twelve of 1 to 5000, and `b8` a
 batch of 8. Prefill gets normalised q and k; decode normalises them itself.
 
-A peer with its own column ran live on the same hardware. A recorded peer is the fastest figure
-known when the targets were set: measured on an H200 by this method, or published by its authors.
+A peer with its own column ran live through the same timer, on the same kind of card but in a run of
+its own; runs differ by about 2%. A recorded peer is the fastest figure known when the targets were
+set: measured on an H200 by this method, or published by its authors.
 The speed-up is over the fastest peer in the row. A time within 2% of its target meets it.
 """
 
