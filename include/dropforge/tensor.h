@@ -10,7 +10,17 @@ struct CUstream_st;
 
 namespace dropforge {
 
-enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kBool,
+  kUInt8,       ///< plain bytes, such as pairs of FP4 codes
+  kFloat8E4M3,  ///< e4m3fn: no infinity, and at most 448
+  kFloat8E8M0,  ///< a power of two, 2^(byte - 127), or NaN
+};
 
 struct Device {
   enum class Kind : std::uint8_t { kCpu, kCuda, kWebGpu };  ///< webgpu::Gpu gives the last

@@ -32,7 +32,9 @@ class Checker {
   [[noreturn]] void fail(const char* name, const std::string& expected,
                          const std::string& got) const;
 
-  /// A well-formed view of floating elements on the call's device. The checks below assume this.
+  /// A well-formed view on the call's device. The checks from `dtype` on assume this.
+  void view(const char* name, const Tensor& t) const;
+  /// Such a view of float32, float16 or bfloat16 elements.
   void floats(const char* name, const Tensor& t) const;
   /// A vector of `size` int32 or int64 elements.
   [[nodiscard]] Indices indices(const char* name, const Tensor& t, std::int64_t size) const;
@@ -48,7 +50,6 @@ class Checker {
   void workspace(Workspace given, std::size_t needed_bytes) const;
 
  private:
-  void view(const char* name, const Tensor& t) const;
   [[nodiscard]] Indices vector(const char* name, const Tensor& t, std::int64_t size) const;
 
   const char* op_;

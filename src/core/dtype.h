@@ -16,7 +16,10 @@ constexpr int dtype_size(DType dtype) {
     case DType::kInt32: return 4;
     case DType::kFloat16:
     case DType::kBFloat16: return 2;
-    case DType::kBool: break;
+    case DType::kBool:
+    case DType::kUInt8:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E8M0: break;
   }
   return 1;
 }
@@ -30,6 +33,9 @@ constexpr const char* dtype_name(DType dtype) {
     case DType::kInt32: return "int32";
     case DType::kInt64: return "int64";
     case DType::kBool: return "bool";
+    case DType::kUInt8: return "uint8";
+    case DType::kFloat8E4M3: return "float8_e4m3fn";
+    case DType::kFloat8E8M0: return "float8_e8m0fnu";
   }
   return "an unknown dtype";
 }
