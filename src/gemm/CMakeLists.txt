@@ -1,0 +1,1 @@
+target_sources(dropforge PRIVATE operands.cpp)
