@@ -1,0 +1,1 @@
+# The tests of the FP4 and FP8 family.
