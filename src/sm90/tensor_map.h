@@ -1,4 +1,4 @@
-// Describes tensors to the TMA engine, which then moves them in Tiles: 64 rows of 128 bytes.
+// Describes tensors to the TMA engine, which then moves them a box at a time.
 // Pointers and strides are multiples of 16 bytes. Strides count elements, 2^32 at most.
 #pragma once
 
@@ -9,13 +9,20 @@
 
 namespace dropforge::sm90 {
 
+/// What one copy moves: by default a Tile. Rows of 128 bytes are swizzled as a Tile's are, and
+/// others not at all. Each side has at most 256 elements.
+struct Box {
+  unsigned rows = 64;
+  unsigned row_bytes = 128;
+};
+
 /// A map of a tensor with four axes, innermost first. The second is the tile's rows.
 struct TileMap {
   CUtensorMap map;
 };
 
 TileMap make_tile_map(void* data, int element_bytes, const std::array<std::int64_t, 4>& sizes,
-                      const std::array<std::int64_t, 3>& outer_strides);
+                      const std::array<std::int64_t, 3>& outer_strides, Box box = {});
 
 /// A map of 16-bit [tokens, heads, columns] for tiles in which only the first `count` tokens exist:
 /// the rest are zero on a load and dropped on a store. So the end of one sequence never reads or

@@ -43,6 +43,16 @@ struct alignas(1024) Tile {
   }
 };
 
+/// Any multiple of 8 rows of 128 bytes, swizzled as a Tile's are.
+template <int kRows>
+struct alignas(1024) Rows {
+  uint4 pieces[kRows][8];
+
+  __device__ __forceinline__ uint4& piece(uint32_t row, uint32_t i) {
+    return pieces[row][i ^ row % 8];
+  }
+};
+
 // A warp moves a 16 x 16 block between shared memory and the four words of a wgmma A operand.
 
 __device__ __forceinline__ void load_block(uint32_t* a, uint32_t address) {

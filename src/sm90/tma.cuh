@@ -50,8 +50,10 @@ struct TileAt {
 #define DROPFORGE_AT(t) \
   "l"(t.map), "r"(t.at[0]), "r"(t.at[1]), "r"(t.at[2]), "r"(t.at[3]), "r"(t.at[4])
 
-/// Credits `barrier` with the whole tile's bytes, however much of it is clipped.
-__device__ __forceinline__ void load_tile(Tile& to, const TileAt& from, uint64_t* barrier,
+/// Fills `to`, which is the size of the map's box. Clipped elements become zero, and `barrier` is
+/// credited with their bytes too.
+template <class Buffer>
+__device__ __forceinline__ void load_tile(Buffer& to, const TileAt& from, uint64_t* barrier,
                                           Reuse reuse = Reuse::kLikely) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -85,6 +87,11 @@ __device__ __forceinline__ void load_bytes(void* to, const void* from, uint32_t 
       "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(reuse))
       : "memory");
+}
+
+/// Asks the L2 for bytes that load_bytes is to fetch soon.
+__device__ __forceinline__ void hint_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 /// Waits until this thread's stores have left shared memory.

@@ -1,10 +1,11 @@
-// Warpgroup matrix products, D[64, N] (+)= A[64, 16] B[16, N], on 16-bit operands.
+// Warpgroup matrix products, D[64, N] (+)= A[64, 16] B[16, N], on 16-bit operands. With
+// FP8 ones, the inner dimension is 32.
 //
 // Warp w of the warpgroup holds rows 16 w to 16 w + 15 of D. Lane 4 g + t has, of each 8 columns,
 // (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1). Packed in pairs, 16 such columns are also
 // an A operand, so one product's result feeds the next without leaving the registers.
 //
-// The descriptors are not for clusters. There a shared address carries its block's rank, and must
+// Only describe_rows is for clusters. There a shared address carries its block's rank, and must
 // first be cut to 18 bits, which would cost every other kernel instructions in its loop.
 #pragma once
 
@@ -49,6 +50,14 @@ __device__ __forceinline__ uint64_t describe_matrices(const void* base, uint32_t
          uint64_t{kMatrix} << 32;
 }
 
+/// Describes the first 32 bytes of each row, for either operand. Adding kNextSlice gives the next.
+template <int kRows>
+__device__ __forceinline__ uint64_t describe_rows(const Rows<kRows>& rows, int first_row = 0) {
+  constexpr uint64_t kRest = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16;
+  return kRest | shared_address(rows.pieces[first_row]) % (1 << 18) / 16;
+}
+constexpr uint64_t kNextSlice = 32 / 16;
+
 /// Keeps the compiler from moving accesses to `registers` across this point.
 template <int N>
 __device__ __forceinline__ void pin(float (&registers)[N]) {
@@ -84,8 +93,10 @@ __device__ __forceinline__ void wgmma_wait(Registers&... results) {
 #define DROPFORGE_8(c, d, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
 #define DROPFORGE_16(c, d, i) DROPFORGE_8(c, d, i), DROPFORGE_8(c, d, i + 8)
 #define DROPFORGE_32(c, d, i) DROPFORGE_16(c, d, i), DROPFORGE_16(c, d, i + 16)
+#define DROPFORGE_64(c, d, i) DROPFORGE_32(c, d, i), DROPFORGE_32(c, d, i + 32)
 #define DROPFORGE_A(a) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-#define DROPFORGE_D16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define DROPFORGE_D8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define DROPFORGE_D16 DROPFORGE_D8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define DROPFORGE_D32 DROPFORGE_D16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define DROPFORGE_D64 DROPFORGE_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -144,7 +155,7 @@ __device__ __forceinline__ void wgmma_nt_half(float (&d)[32], const uint32_t* a,
 template <class Element>
 __device__ __forceinline__ void wgmma_nn(float (&d)[64], const uint32_t* a, uint64_t b) {
   DROPFORGE_WGMMA("m64n128k16", "{" DROPFORGE_D64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
-                  : DROPFORGE_32("+f", d, 0), DROPFORGE_32("+f", d, 32) : DROPFORGE_A(a), "l"(b))
+                  : DROPFORGE_64("+f", d, 0) : DROPFORGE_A(a), "l"(b))
 }
 
 /// D[64, 64] += A B with all three in fp16, D packed in pairs.
@@ -153,12 +164,40 @@ __device__ __forceinline__ void wgmma_nn(uint32_t (&d)[16], const uint32_t* a, u
                "{" DROPFORGE_D16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 1;"
                : DROPFORGE_16("+r", d, 0) : DROPFORGE_A(a), "l"(b));
 }
+
+// D[64, N] += A B^T, one instruction each, for N of 16, 32, 64 and 128. `i` to `add` are the numbers of
+// the operands after D. The FP8 forms overwrite D unless kAdd.
+#define DROPFORGE_PRODUCTS(n, list, d_operands, i, j, k, l, m, add)                                   \
+  template <class Element>                                                                            \
+  __device__ __forceinline__ void wgmma(float (&d)[n / 2], const uint32_t* a, uint64_t b) {           \
+    DROPFORGE_WGMMA("m64n" #n "k16", "{" list "}, {" i "," j "," k "," l "}, " m ", 1, 1, 1, 0;"      \
+                    : d_operands : DROPFORGE_A(a), "l"(b))                                            \
+  }                                                                                                   \
+  template <bool kAdd>                                                                                \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[n / 2], const uint32_t* a, uint64_t b) {       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 "                          \
+                 "{" list "}, {" i "," j "," k "," l "}, " m ", " add ", 1, 1;"                       \
+                 : d_operands : DROPFORGE_A(a), "l"(b), "n"(int{kAdd}));                              \
+  }                                                                                                   \
+  template <bool kAdd>                                                                                \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[n / 2], uint64_t a, uint64_t b) {              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 "                          \
+                 "{" list "}, " i ", " j ", " k ", 1, 1;"                                             \
+                 : d_operands : "l"(a), "l"(b), "n"(int{kAdd}));                                      \
+  }
+DROPFORGE_PRODUCTS(16, DROPFORGE_D8, DROPFORGE_8("+f", d, 0), "%8", "%9", "%10", "%11", "%12", "%13")
+DROPFORGE_PRODUCTS(32, DROPFORGE_D16, DROPFORGE_16("+f", d, 0), "%16", "%17", "%18", "%19", "%20", "%21")
+DROPFORGE_PRODUCTS(64, DROPFORGE_D32, DROPFORGE_32("+f", d, 0), "%32", "%33", "%34", "%35", "%36", "%37")
+DROPFORGE_PRODUCTS(128, DROPFORGE_D64, DROPFORGE_64("+f", d, 0), "%64", "%65", "%66", "%67", "%68", "%69")
 // clang-format on
 
+#undef DROPFORGE_PRODUCTS
 #undef DROPFORGE_8
 #undef DROPFORGE_16
 #undef DROPFORGE_32
+#undef DROPFORGE_64
 #undef DROPFORGE_A
+#undef DROPFORGE_D8
 #undef DROPFORGE_D16
 #undef DROPFORGE_D32
 #undef DROPFORGE_D64
