@@ -27,6 +27,8 @@ struct Extent {
   friend constexpr bool operator==(Extent, Extent) = default;
 };
 
+constexpr bool is_empty(Extent e) { return e.batch == 0 || e.rows == 0 || e.columns == 0; }
+
 /// In elements. One that is never stepped along is 0.
 struct Strides {
   std::int64_t batch = 0;

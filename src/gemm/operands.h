@@ -11,6 +11,8 @@
 
 namespace dropforge::gemm {
 
+using dropforge::is_empty;
+
 enum class Use : std::uint8_t { kRead, kWrite };
 
 const char* format_name(Format format);

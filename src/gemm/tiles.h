@@ -8,7 +8,6 @@
 
 #include <cstdint>
 
-#include "core/host_device.h"
 #include "dropforge/quantized.h"
 
 namespace dropforge::gemm::tiles {
@@ -89,13 +88,13 @@ constexpr int bit_at(bool folded, int slot, int bit) {
   return (half + (bit < 3 ? 6 + bit : 15) + slot / 2 * 3) % 32;
 }
 
-DROPFORGE_HOST_DEVICE std::uint32_t deposit(bool folded, int slot, std::uint32_t code) {
+constexpr std::uint32_t deposit(bool folded, int slot, std::uint32_t code) {
   std::uint32_t word = 0;
   for (int bit = 0; bit < 4; ++bit) word |= (code >> bit & 1) << bit_at(folded, slot, bit);
   return word;
 }
 
-DROPFORGE_HOST_DEVICE std::uint32_t extract(bool folded, int slot, std::uint32_t word) {
+constexpr std::uint32_t extract(bool folded, int slot, std::uint32_t word) {
   std::uint32_t code = 0;
   for (int bit = 0; bit < 4; ++bit) code |= (word >> bit_at(folded, slot, bit) & 1) << bit;
   return code;

@@ -1,0 +1,105 @@
+#include "gemm/args.h"
+
+#include <string>
+
+#include "gemm/operands.h"
+
+namespace dropforge::gemm {
+namespace {
+
+using std::to_string;
+
+const Tensor& leader_of(const Args& args) {
+  const auto* quantized = std::get_if<Quantized>(&args.a);
+  return quantized != nullptr ? quantized->codes : std::get<Tensor>(args.a);
+}
+
+Activations check_activations(const Checker& check, const Args& args) {
+  if (args.quantize > Quantize::kFp8Per128) {
+    check.fail("quantize", "a known choice",
+               "number " + to_string(static_cast<int>(args.quantize)));
+  }
+  if (const auto* quantized = std::get_if<Quantized>(&args.a)) {
+    if (args.quantize != Quantize::kNone) {
+      check.fail("quantize", "none, as a is quantised already", "a format");
+    }
+    return {.is_quantized = true, .quantized = check_quantized(check, "a", *quantized, Use::kRead)};
+  }
+  const Tensor& a = std::get<Tensor>(args.a);
+  if (a.dtype != DType::kBFloat16 && a.dtype != DType::kFloat16) {
+    check.fail("a", "dtype bfloat16 or float16", dtype_name(a.dtype));
+  }
+  const Dense dense = check_dense(check, "a", a, Use::kRead);
+  constexpr int kBlock = tiles::block_size(Format::kMxfp4);
+  if (args.quantize == Quantize::kMxfp4 && dense.extent.columns % kBlock != 0) {
+    check.fail("a", "a K that cuts no scale block of MXFP4, which is a multiple of 32",
+               "K = " + to_string(dense.extent.columns));
+  }
+  return {.dense = dense};
+}
+
+/// The same answer whether or not the weights happened to fold, and on every device.
+void check_suits_packing(const Checker& check, const Call& call) {
+  const Activations& a = call.params.a;
+  const Packing& packing = *call.packing;
+  const bool fp8 =
+      a.is_quantized ? a.quantized.format == Format::kFp8 : call.quantize >= Quantize::kFp8PerToken;
+  if (packing.activations == DType::kFloat8E4M3 && !fp8) {
+    check.fail("a", "FP8 activations, or quantising to them, as b was packed for those",
+               a.is_quantized ? format_name(a.quantized.format) : dtype_name(a.dense.dtype));
+  }
+  if (!a.is_quantized && call.quantize == Quantize::kNone && a.dense.dtype == DType::kFloat16 &&
+      !packing.fits_float16) {
+    check.fail("a", "dtype bfloat16, as b has weights that float16 cannot hold", "float16");
+  }
+}
+
+Dense check_bias(const Checker& check, const Tensor& bias, Extent b, bool batched) {
+  check.floats("bias", bias);
+  if (batched && bias.rank == 2) {
+    check.shape("bias", bias, {}, {b.batch, b.rows});
+  } else {
+    check.shape("bias", bias, {}, {b.rows});
+  }
+  return {bias.data,
+          bias.dtype,
+          {b.batch, 1, b.rows},
+          {.batch = bias.rank == 2 ? bias.strides[0] : 0, .column = bias.strides[bias.rank - 1]}};
+}
+
+}  // namespace
+
+Call validate(const Args& args) {
+  const Tensor& leader = leader_of(args);
+  const Checker check = checker_for(kMultiplyName, "a", leader);
+  Call call{.quantize = args.quantize, .backend = args.backend, .device = leader.device};
+  Params& p = call.params;
+  p.a = check_activations(check, args);
+  if (const auto* packed = std::get_if<Packed>(&args.b)) {
+    p.b = check_packed(check, "b", *packed);
+    call.packing = packed->packing;
+    check_suits_packing(check, call);
+  } else {
+    p.b = check_quantized(check, "b", std::get<Quantized>(args.b), Use::kRead);
+  }
+
+  const Extent a = p.a.extent();
+  const Extent b = p.b.extent;
+  const bool batched = leader.rank == 3;
+  if (a.batch != b.batch || a.columns != b.columns) {
+    const bool show_batch = batched || b.batch != 1;
+    check.fail("a", "shape " + describe({b.batch, a.rows, b.columns}, show_batch) + ", to suit b",
+               describe(a, batched));
+  }
+  if (args.gated && b.rows % 2 != 0) {
+    check.fail("b", "an even number of rows for a gated pair", to_string(b.rows));
+  }
+  p.gated = args.gated;
+  p.out = check_dense(check, "out", args.out, Use::kWrite);
+  check.shape("out", args.out, shape_of(leader).first(leader.rank - 1),
+              {args.gated ? b.rows / 2 : b.rows});
+  if (args.bias) p.bias = check_bias(check, *args.bias, b, batched);
+  return call;
+}
+
+}  // namespace dropforge::gemm

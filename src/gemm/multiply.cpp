@@ -1,0 +1,73 @@
+// The product's entry points: validate, plan, bring A into the form that the plan needs, launch.
+#include <optional>
+
+#include "core/check.h"
+#include "core/device.h"
+#include "dropforge/gemm.h"
+#include "gemm/args.h"
+#include "gemm/convert.h"
+#include "gemm/cuda/kernels.h"
+#include "gemm/plan.h"
+#include "gemm/reference.h"
+
+namespace dropforge::gemm {
+namespace {
+
+// Where this is false the CUDA backend is not linked, and device_facts throws.
+constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
+
+const DeviceFacts* card_of(Device device) {
+  return device.kind == Device::Kind::kCpu ? nullptr : &device_facts(device.index);
+}
+
+void stage_activations(const Call& call, const Plan& plan, Stream stream) {
+  const Activations& a = call.params.a;
+  if (plan.quantized_a) {
+    const Rule rule = call.quantize == Quantize::kMxfp4 ? Rule::kEven : Rule::kFree;
+    run_quantize(a.dense, *plan.quantized_a, rule, call.device, stream);
+  }
+  if (!plan.dense_a) return;
+  if (!plan.quantized_a && !a.is_quantized) {
+    return run_copy(a.dense, *plan.dense_a, call.device, stream);
+  }
+  // Without its tensor scale, which the product applies, an FP4 value is exact in bfloat16.
+  Matrix codes = plan.params.a.quantized;
+  codes.tensor_scales = nullptr;
+  run_dequantize(codes, *plan.dense_a, call.device, stream);
+}
+
+void launch_product(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
+  if constexpr (kHasCuda) {
+    switch (plan.path) {
+      case Path::kGeneral: return cuda::launch_general(plan.params, card, stream);
+      case Path::kMxfp4: return cuda::launch_mxfp4(plan, device, card, stream);
+      case Path::kNvfp4: return cuda::launch_nvfp4(plan, device, card, stream);
+      case Path::kAiter: return cuda::launch_aiter(plan, device, card, stream);
+      case Path::kFolded:
+      case Path::kFp8: return cuda::launch_fp8(plan, device, card, stream);
+    }
+  }
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const Args& args) {
+  const Call call = validate(args);
+  return make_plan(call, card_of(call.device)).workspace_bytes;
+}
+
+void multiply(const Args& args, Workspace workspace, Stream stream) {
+  const Call call = validate(args);
+  if (is_empty(call.params.out.extent)) return;
+  const DeviceFacts* card = card_of(call.device);
+  const Plan plan = make_plan(call, card, workspace.data);
+  Checker(kMultiplyName, call.device).workspace(workspace, plan.workspace_bytes);
+
+  std::optional<DeviceGuard> guard;
+  if (card != nullptr) guard.emplace(call.device.index);
+  if (!is_empty(call.params.a.extent())) stage_activations(call, plan, stream);
+  if (card == nullptr) return run_reference(plan.params);
+  launch_product(plan, call.device, *card, stream);
+}
+
+}  // namespace dropforge::gemm

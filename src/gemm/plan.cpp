@@ -1,0 +1,198 @@
+#include "gemm/plan.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/carver.h"
+
+namespace dropforge::gemm {
+namespace {
+
+constexpr int kTmaAlignment = 16;
+constexpr std::int64_t kTmaMaxStride = std::int64_t{1} << 40;
+/// Keeps the kernel's counts of tiles and blocks inside an int.
+constexpr std::int64_t kMaxTiles = 1 << 26;
+/// The same for TMA's place in aiter's layout, which has 2 words for each column.
+constexpr int kMaxAiterColumns = 1 << 29;
+
+bool suits_tma(const void* data, int element_bytes, Extent extent, Strides strides) {
+  const auto steps_well = [&](int size, std::int64_t stride) {
+    const std::int64_t bytes = stride * element_bytes;
+    return size == 1 || (bytes > 0 && bytes % kTmaAlignment == 0 && bytes < kTmaMaxStride);
+  };
+  return reinterpret_cast<std::uintptr_t>(data) % kTmaAlignment == 0 &&
+         (extent.columns == 1 || strides.column == 1) && steps_well(extent.rows, strides.row) &&
+         steps_well(extent.batch, strides.batch);
+}
+
+/// FP8 tensor cores take codes by TMA, and one scale for each step.
+bool suits_fp8_cores(const Matrix& m) {
+  return m.format == Format::kFp8 && suits_tma(m.codes, 1, m.extent, m.code_strides) &&
+         (m.block_columns % kStep == 0 || m.block_columns >= m.extent.columns);
+}
+
+/// One multiplication widens an MXFP4 code only up to the scale byte 128.
+int shift_of(const Packing& packing) { return std::max(packing.highest_scale - 128, 0); }
+
+/// Shifted weights must stay exact in float16, and far enough from float32's least for their sums.
+bool survives_shift(const Packing& packing, bool float16) {
+  const int shift = shift_of(packing);
+  return shift == 0 || packing.lowest_scale - shift >= (float16 ? 104 : 64);
+}
+
+Path choose_path(const Call& call) {
+  const Activations& a = call.params.a;
+  const Matrix& b = call.params.b;
+  const bool fp8_a =
+      a.is_quantized ? suits_fp8_cores(a.quantized) : call.quantize >= Quantize::kFp8PerToken;
+  if (b.format == Format::kFp8) {
+    const bool one_scale = b.block_rows % tiles::kSide == 0 || b.block_rows >= b.extent.rows;
+    return fp8_a && one_scale && suits_fp8_cores(b) ? Path::kFp8 : Path::kGeneral;
+  }
+  if (b.order == Order::kAiter) {
+    const Extent as_bytes{b.extent.batch, 1, 1};
+    const bool mapped = suits_tma(b.codes, 1, as_bytes, b.code_strides) &&
+                        suits_tma(b.scales, 1, as_bytes, b.scale_strides);
+    const bool mxfp4_a =
+        a.is_quantized ? a.quantized.format == Format::kMxfp4 : call.quantize == Quantize::kMxfp4;
+    return mapped && mxfp4_a && b.extent.columns <= kMaxAiterColumns ? Path::kAiter
+                                                                     : Path::kGeneral;
+  }
+  if (!call.packing || call.packing->has_nan) return Path::kGeneral;
+  if (call.packing->folded) return fp8_a ? Path::kFolded : Path::kGeneral;
+  if (b.format == Format::kNvfp4) return Path::kNvfp4;
+  const bool float16 =
+      !a.is_quantized && call.quantize == Quantize::kNone && a.dense.dtype == DType::kFloat16;
+  return survives_shift(*call.packing, float16) ? Path::kMxfp4 : Path::kGeneral;
+}
+
+Matrix carve_quantized(Quantize how, Extent extent, Carver& carver) {
+  const bool fp8 = how != Quantize::kMxfp4;
+  Matrix m{.format = fp8 ? Format::kFp8 : Format::kMxfp4, .float_scales = fp8, .extent = extent};
+  if (fp8) m.block_columns = how == Quantize::kFp8Per128 ? kStep : std::max(extent.columns, 1);
+  const std::int64_t row_bytes = round_up(fp8 ? extent.columns : extent.columns / 2, kTmaAlignment);
+  const std::int64_t blocks = m.blocks_per_row();
+  m.code_strides = {extent.rows * row_bytes, row_bytes, 1};
+  m.scale_strides = {extent.rows * blocks, blocks, 1};
+  m.codes = carver.take<std::uint8_t>(extent.batch * m.code_strides.batch);
+  m.scales = carver.take<std::uint8_t>(extent.batch * m.scale_strides.batch * (fp8 ? 4 : 1));
+  return m;
+}
+
+Dense carve_dense(DType dtype, Extent extent, Carver& carver) {
+  const std::int64_t row = round_up(extent.columns, kTmaAlignment / 2);
+  const Strides strides{extent.rows * row, row, 1};
+  return {carver.take<std::uint16_t>(extent.batch * strides.batch), dtype, extent, strides};
+}
+
+bool suits_tma(const Dense& a) { return suits_tma(a.data, 2, a.extent, a.strides); }
+
+bool takes_wide_stores(const Params& p) {
+  const Dense& out = p.out;
+  const auto bytes =
+      reinterpret_cast<std::intptr_t>(out.data) | 2 * (out.strides.batch | out.strides.row);
+  return out.dtype != DType::kFloat32 && out.strides.column == 1 && bytes % (p.gated ? 4 : 8) == 0;
+}
+
+std::int64_t count_tiles(TileShape shape, int tokens, Extent b) {
+  return b.batch * divide_up(b.rows, shape.rows()) * divide_up(tokens, shape.tokens);
+}
+
+// The costs below are in cycles. They come from the card's data sheet and from counting
+// instructions, and only rank schedules.
+
+/// One SM's time for one step of one tile.
+double step_cycles(Path path, TileShape shape) {
+  const bool fp8 = path == Path::kFolded || path == Path::kFp8;
+  const double elements = shape.rows() * kStep;
+  const double products = elements * shape.tokens / (fp8 ? 4096 : 2048);
+  const double widening = path == Path::kFp8 ? 0 : elements / 64;
+  const double bytes =
+      elements / (path == Path::kFp8 ? 1 : 2) + shape.tokens * kStep * (fp8 ? 1 : 2);
+  return std::max({products + widening / 2, widening, bytes / 32});
+}
+
+double cycles(Path path, const Schedule& s, int sms) {
+  // A cluster's blocks share a GPC, which can be counted on for 16 SMs.
+  const int group = s.split <= 2 ? sms : std::min(sms, 16);
+  const int resident = sms / group * (group * s.shape.blocks_per_sm() / s.split);
+  if (resident == 0) return std::numeric_limits<double>::infinity();
+  const auto waves = static_cast<double>(divide_up(s.tiles, resident));
+  const std::int64_t blocks = std::int64_t{s.tiles} * s.split;
+  const double turns = std::max(waves, static_cast<double>(divide_up(blocks, sms / group * group)));
+  const double sums = 4.0 * s.shape.rows() * s.shape.tokens;
+  const double ends = 1500 + sums / 64 + (s.split > 1 ? 500 + sums / 32 : 0);
+  return turns * static_cast<double>(divide_up(s.steps, s.split)) * step_cycles(path, s.shape) +
+         waves * ends;
+}
+
+Schedule choose_schedule(Path path, int tokens, Extent b, int sms) {
+  Schedule best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const TileShape shape : kTileShapes) {
+    if (!has_instance(path, shape)) continue;
+    Schedule s{.shape = shape,
+               .row_tiles = static_cast<int>(divide_up(b.rows, shape.rows())),
+               .token_tiles = static_cast<int>(divide_up(tokens, shape.tokens)),
+               .tiles = static_cast<int>(count_tiles(shape, tokens, b)),
+               .steps = static_cast<int>(divide_up(b.columns, kStep))};
+    for (; s.split <= std::min(kMaxSplit, s.steps); ++s.split) {
+      s.clusters = shape.is_persistent() && s.split == 1 ? std::min(s.tiles, sms) : s.tiles;
+      if (const double cost = cycles(path, s, sms); cost < least) {
+        least = cost;
+        best = s;
+      }
+    }
+    if (shape.tokens >= tokens) break;
+  }
+  return best;
+}
+
+bool may_use_hopper(const Call& call, const DeviceFacts* card) {
+  const Extent b = call.params.b.extent;
+  const int tokens = call.params.a.extent().rows;
+  return card != nullptr && card->compute_capability == 90 && call.backend == Backend::kAuto &&
+         b.columns > 0 && count_tiles(kTileShapes[0], tokens, b) <= kMaxTiles;
+}
+
+}  // namespace
+
+Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
+  Plan plan{.params = call.params};
+  if (is_empty(call.params.out.extent)) return plan;
+  if (may_use_hopper(call, card)) plan.path = choose_path(call);
+
+  // kAiter quantises what it is given. That leaves an A which was staged as MXFP4 as it is.
+  const Activations& given = call.params.a;
+  const bool as_given = !given.is_quantized && suits_tma(given.dense);
+  const bool fused = plan.path == Path::kAiter && as_given && given.dense.dtype == DType::kBFloat16;
+  const bool quantizes = call.quantize != Quantize::kNone && !fused;
+  const bool widens = plan.path >= Path::kMxfp4 && plan.path <= Path::kAiter;
+  const bool writes_out = widens && (quantizes || !as_given);
+
+  const auto lay_out = [&](void* start) {
+    Carver carver(start);
+    Activations& a = plan.params.a = given;
+    if (quantizes) {
+      a.quantized = plan.quantized_a.emplace(carve_quantized(call.quantize, a.extent(), carver));
+      a.is_quantized = true;
+    }
+    if (writes_out) {
+      const DType dtype = a.is_quantized ? DType::kBFloat16 : a.dense.dtype;
+      a.dense = plan.dense_a.emplace(carve_dense(dtype, a.extent(), carver));
+      a.is_quantized = false;
+    }
+    return carver.measured_bytes();
+  };
+  plan.workspace_bytes = lay_out(nullptr);
+  if (plan.workspace_bytes != 0) lay_out(workspace);
+
+  if (plan.path == Path::kGeneral) return plan;
+  if (plan.path == Path::kMxfp4) plan.shift = shift_of(*call.packing);
+  plan.wide_stores = takes_wide_stores(call.params);
+  plan.schedule =
+      choose_schedule(plan.path, given.extent().rows, call.params.b.extent, card->multiprocessors);
+  return plan;
+}
+
+}  // namespace dropforge::gemm

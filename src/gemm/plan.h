@@ -1,0 +1,45 @@
+// Chooses a product's kernel and its schedule from shapes, alignments and what `pack` found.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "core/device.h"
+#include "gemm/params.h"
+#include "gemm/schedule.h"
+
+namespace dropforge::gemm {
+
+/// All but the first are Hopper's, by how they treat the weights.
+enum class Path : std::uint8_t {
+  kGeneral,
+  kMxfp4,   ///< packed, widened to 16 bits
+  kNvfp4,   ///< the same
+  kAiter,   ///< as aiter holds them, widened to bfloat16; the kernel quantises A
+  kFolded,  ///< packed MXFP4, widened to FP8
+  kFp8,     ///< read as they are
+};
+
+/// Before the product, A may be quantised, and then it may be written out in 16 bits. Both results
+/// lie in the workspace.
+struct Plan {
+  Path path = Path::kGeneral;
+  std::optional<Matrix> quantized_a;
+  std::optional<Dense> dense_a;
+  std::size_t workspace_bytes = 0;
+  Params params;             ///< as the product's kernel sees them
+  int shift = 0;             ///< kMxfp4 widens weights to 2^-shift times their value
+  bool wide_stores = false;  ///< `out` is 16-bit, and takes the results of four rows in one store
+  Schedule schedule;
+};
+
+/// `card` is null on the CPU. The workspace's address changes nothing but the addresses in it.
+Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace = nullptr);
+
+/// Whether the kernel is built in this shape.
+constexpr bool has_instance(Path path, TileShape shape) {
+  return path != Path::kAiter || shape.slabs == 1;
+}
+
+}  // namespace dropforge::gemm
