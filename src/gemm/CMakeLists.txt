@@ -5,3 +5,5 @@ if(DROPFORGE_CUDA)
   dropforge_general_kernels(cuda/general.cu)
   dropforge_hopper_kernels(cuda/aiter.cu cuda/fp8.cu cuda/mxfp4.cu cuda/nvfp4.cu)
 endif()
+
+add_subdirectory(convert)

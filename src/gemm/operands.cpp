@@ -225,16 +225,19 @@ Matrix check_quantized(const Checker& check, const char* name, const Quantized& 
 
 Matrix check_packed(const Checker& check, const char* name, const Packed& packed) {
   check_packing(check, name, packed.packing);
-  const Member bytes(name, ".bytes");
-  const Tensor& t = packed.bytes;
-  const PackedView view = view_packed(packed.packing, t.data);
-  check.dtype(bytes, t, DType::kUInt8);
-  check.view(bytes, t);
-  check.shape(bytes, t, {}, {static_cast<std::int64_t>(view.bytes)});
+  return check_packed_bytes(check, Member(name, ".bytes"), packed.packing, packed.bytes);
+}
+
+Matrix check_packed_bytes(const Checker& check, const char* name, const Packing& packing,
+                          const Tensor& t) {
+  const PackedView view = view_packed(packing, t.data);
+  check.dtype(name, t, DType::kUInt8);
+  check.view(name, t);
+  check.shape(name, t, {}, {static_cast<std::int64_t>(view.bytes)});
   if (view.bytes == 0) return view.matrix;
-  if (t.strides[0] != 1) check.fail(bytes, "stride 1", to_string(t.strides[0]));
+  if (t.strides[0] != 1) check.fail(name, "stride 1", to_string(t.strides[0]));
   if (const auto past = reinterpret_cast<std::uintptr_t>(t.data) % kPackedAlignment; past != 0) {
-    check.fail(bytes, "data aligned to 16 bytes", "an address off by " + to_string(past));
+    check.fail(name, "data aligned to 16 bytes", "an address off by " + to_string(past));
   }
   return view.matrix;
 }

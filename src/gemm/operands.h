@@ -26,6 +26,9 @@ Dense check_dense(const Checker& check, const char* name, const Tensor& t, Use u
 /// Errors call the tensors `name`.codes and so on.
 Matrix check_quantized(const Checker& check, const char* name, const Quantized& q, Use use);
 Matrix check_packed(const Checker& check, const char* name, const Packed& packed);
+/// Only the bytes, for a packing that is known to be valid.
+Matrix check_packed_bytes(const Checker& check, const char* name, const Packing& packing,
+                          const Tensor& t);
 
 /// All of a packed buffer: the codes of every matrix, and then what its format keeps apart.
 ///

@@ -1,0 +1,146 @@
+// The tasks of quantize and choose_tensor_scale.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "gemm/convert/runs.h"
+#include "gemm/rounding.h"
+
+namespace dropforge::gemm::convert {
+
+/// The greatest magnitude_bits among a lane's values.
+template <bool kAligned, bool kFiniteOnly>
+DROPFORGE_HOST_DEVICE std::uint32_t lane_peak(const Dense& x, const Patches& patches, Item item) {
+  std::uint32_t peak = 0;
+  patches.walk<kAligned>(
+      item, [&](Run run) { return fetch_values<kAligned>(x, run); },
+      [&](Run /*run*/, const auto& fetched) {
+        const Values values = widen(fetched, x.dtype);
+        DROPFORGE_UNROLL
+        for (int i = 0; i < kRun; ++i) {
+          const std::uint32_t bits = magnitude_bits(values[i]);
+          if (!kFiniteOnly || bits < kInfinityBits) peak = std::max(peak, bits);
+        }
+      });
+  return peak;
+}
+
+/// A team takes a scale's block. It reads that twice, the second time from the cache.
+template <bool kAligned>
+struct QuantizeBlocks {
+  Dense x;
+  Matrix out;
+  Rule rule;
+  Patches blocks{x.extent, out.block_rows, out.block_columns};
+
+  [[nodiscard]] Teams teams() const { return blocks.teams(); }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t peak(Item item) const {
+    return lane_peak<kAligned, false>(x, blocks, item);
+  }
+
+  DROPFORGE_HOST_DEVICE void operator()(Item item, std::uint32_t peak) const {
+    const BlockScale scale = scale_for(item.l, peak);
+    blocks.walk<kAligned>(
+        item, [&](Run run) { return fetch_values<kAligned>(x, run); },
+        [&](Run run, const auto& fetched) {
+          const std::uint64_t codes = encode(widen(fetched, x.dtype), scale.multiplier);
+          store_codes(run, scale.multiplier == 0.0F ? 0 : codes);
+        });
+    if (item.lane == 0) store_scale(item, scale.bits);
+  }
+
+ private:
+  [[nodiscard]] DROPFORGE_HOST_DEVICE BlockScale scale_for(int l, std::uint32_t peak) const {
+    if (out.format == Format::kFp8) return fp8_scale(peak, rule);
+    if (out.format == Format::kMxfp4) return mxfp4_scale(peak, rule);
+    const float factor = out.factor(l, 0);
+    const float divisor =
+        out.divides ? out.tensor_scales[l * out.tensor_scale_strides.batch] : 1.0F / factor;
+    return nvfp4_scale(peak, divisor, factor);
+  }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint64_t encode(const Values& values,
+                                                           float multiplier) const {
+    std::uint64_t codes = 0;
+    if (out.is_fp4()) {
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kRun; ++i) codes |= to_e2m1(values[i] * multiplier) << 4 * i;
+    } else {
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kRun; i += 2) {
+        const Pair scaled{values[i] * multiplier, values[i + 1] * multiplier};
+        codes |= std::uint64_t{to_e4m3_pair(scaled)} << 8 * i;
+      }
+    }
+    return codes;
+  }
+
+  DROPFORGE_HOST_DEVICE void store_codes(Run run, std::uint64_t codes) const {
+    std::uint8_t* const first = out.codes + out.code_at(run.l, run.row, run.column);
+    if constexpr (!kAligned) {
+      const int bytes = out.is_fp4() ? run.size / 2 : run.size;
+      for (int i = 0; i < bytes; ++i) first[i * out.code_strides.column] = codes >> 8 * i;
+    } else if (out.is_fp4()) {
+      *reinterpret_cast<std::uint32_t*>(first) = codes;
+    } else {
+      *reinterpret_cast<std::uint64_t*>(first) = codes;
+    }
+  }
+
+  DROPFORGE_HOST_DEVICE void store_scale(Item item, std::uint32_t bits) const {
+    const std::int64_t i = out.scale_at(item.l, blocks.top(item), blocks.left(item));
+    const auto as_float = std::bit_cast<float>(bits);
+    if (out.float_scales) {
+      static_cast<float*>(out.scales)[i] = as_float;
+    } else {
+      static_cast<std::uint8_t*>(out.scales)[i] = out.is_fp4() ? bits : to_e8m0(as_float);
+    }
+  }
+};
+
+/// The output of choose_tensor_scale, which holds each matrix's peak until that is known.
+struct Peaks {
+  std::uint32_t* bits;
+  std::int64_t stride;
+};
+
+template <bool kAligned>
+struct FindPeaks {
+  Dense x;
+  Peaks peaks;
+  Patches patches{x.extent, 16, 1024};
+
+  [[nodiscard]] Teams teams() const { return patches.teams(); }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t peak(Item item) const {
+    return lane_peak<kAligned, true>(x, patches, item);
+  }
+
+  DROPFORGE_HOST_DEVICE void operator()(Item item, std::uint32_t peak) const {
+    if (item.lane == 0) keep_max(peaks.bits[item.l * peaks.stride], peak);
+  }
+};
+
+/// Runs before FindPeaks to clear the peaks, and after it to turn them into scales.
+struct SetTensorScales {
+  int batch;
+  Peaks peaks;
+  bool clears;
+
+  [[nodiscard]] Teams teams() const { return {{batch, 1, 1}}; }
+
+  DROPFORGE_HOST_DEVICE void operator()(Item item) const {
+    std::uint32_t& bits = peaks.bits[item.l * peaks.stride];
+    if (clears) {
+      bits = 0;
+      return;
+    }
+    bits = magnitude_bits(kLargestE2M1 * kLargestE4M3 / std::bit_cast<float>(bits));
+    if (bits == kInfinityBits) bits = magnitude_bits(1.0F);
+  }
+};
+
+}  // namespace dropforge::gemm::convert
