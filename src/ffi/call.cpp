@@ -2,10 +2,10 @@
 
 #include <tvm/ffi/dtype.h>
 #include <tvm/ffi/extra/c_env_api.h>
-#include <tvm/ffi/string.h>
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 
 #include "core/check.h"
@@ -27,8 +27,18 @@ constexpr std::array<std::pair<DLDataType, DType>, 6> kDTypes{{
     {{kDLBool, 8, 1}, DType::kBool},
 }};
 
-std::optional<DType> dtype_of(DLDataType dtype) {
-  for (const auto& [theirs, ours] : kDTypes) {
+constexpr std::array<std::pair<DLDataType, DType>, 6> kNarrowDTypes{{
+    {kByte, DType::kUInt8},
+    {{kDLFloat8_e4m3fn, 8, 1}, DType::kFloat8E4M3},
+    {{kDLFloat, 32, 1}, DType::kFloat32},
+    {{kDLFloat8_e8m0fnu, 8, 1}, DType::kFloat8E8M0},
+    {{kDLInt, 8, 1}, DType::kUInt8},
+    {{kDLFloat4_e2m1fn, 4, 2}, DType::kUInt8},  // Its shape and strides count pairs.
+}};
+
+std::optional<DType> dtype_of(DLDataType dtype,
+                              std::span<const std::pair<DLDataType, DType>> known) {
+  for (const auto& [theirs, ours] : known) {
     if (theirs == dtype) return ours;
   }
   return std::nullopt;
@@ -61,7 +71,8 @@ bool Call::skip_none() {
 }
 
 void Call::refuse(const char* name, const std::string& expected, const std::string& got) const {
-  Checker(op_, Device{}).fail(name, expected, got);
+  const std::string whole = owner_ == nullptr ? name : std::string(owner_) + '.' + name;
+  Checker(op_, Device{}).fail(whole.c_str(), expected, got);
 }
 
 Device Call::device_of(const char* name, DLDevice device) const {
@@ -72,16 +83,30 @@ Device Call::device_of(const char* name, DLDevice device) const {
 
 Tensor Call::tensor(const char* name) {
   const auto view = next<TensorView>(name, "a tensor");
-  const std::optional<DType> dtype = dtype_of(view.dtype());
+  const std::optional<DType> dtype = dtype_of(view.dtype(), kDTypes);
   if (!dtype) {
     refuse(name, "dtype float32, float16, bfloat16, int32, int64 or bool", spell(view.dtype()));
   }
+  return view_of(name, view, *dtype);
+}
+
+Tensor Call::narrow_tensor(const char* name) {
+  const auto view = next<TensorView>(name, "a tensor");
+  const std::optional<DType> dtype = dtype_of(view.dtype(), kNarrowDTypes);
+  if (!dtype) {
+    refuse(name, "dtype uint8, int8, float4_e2m1fn_x2, float8_e4m3fn, float8_e8m0fnu or float32",
+           spell(view.dtype()));
+  }
+  return view_of(name, view, *dtype);
+}
+
+Tensor Call::view_of(const char* name, const TensorView& view, DType dtype) const {
   if (view.ndim() > Tensor::kMaxRank) {
     refuse(name, "at most " + std::to_string(Tensor::kMaxRank) + " axes",
            std::to_string(view.ndim()));
   }
   Tensor tensor{.data = first_element(view),
-                .dtype = *dtype,
+                .dtype = dtype,
                 .device = device_of(name, view.device()),
                 .rank = view.ndim()};
   std::copy_n(view.shape().data(), tensor.rank, tensor.shape.begin());
@@ -119,8 +144,10 @@ std::int64_t Call::integer(const char* name) { return next<std::int64_t>(name, "
 
 bool Call::flag(const char* name) { return next<bool>(name, "a bool"); }
 
+tvm::ffi::String Call::text(const char* name) { return next<tvm::ffi::String>(name, "a string"); }
+
 std::size_t Call::word_index(const char* name, std::initializer_list<std::string_view> words) {
-  const auto word = next<tvm::ffi::String>(name, "a string");
+  const tvm::ffi::String word = text(name);
   const auto* found = std::ranges::find(words, std::string_view(word.data(), word.size()));
   if (found != words.end()) return static_cast<std::size_t>(found - words.begin());
   std::string expected = "one of";

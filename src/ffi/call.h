@@ -5,6 +5,7 @@
 #include <tvm/ffi/any.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
+#include <tvm/ffi/string.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -25,17 +26,29 @@ class Call {
 
   Tensor tensor(const char* name);
   std::optional<Tensor> optional_tensor(const char* name);
+  /// Codes or scales: one byte each, or float32. int8 and float4_e2m1fn_x2 count as uint8.
+  Tensor narrow_tensor(const char* name);
   /// A contiguous uint8 vector on `device`.
   std::optional<Workspace> optional_workspace(const char* name, Device device);
   float real(const char* name);
   std::optional<float> optional_real(const char* name);
   std::int64_t integer(const char* name);
   bool flag(const char* name);
+  tvm::ffi::String text(const char* name);
 
   /// One of `words`, which spell the enumerators in order.
   template <typename Enum>
   Enum choice(const char* name, std::initializer_list<std::string_view> words) {
     return static_cast<Enum>(word_index(name, words));
+  }
+
+  /// Returns `read(*this)`, whose arguments errors call `owner`.name.
+  template <typename Read>
+  auto members_of(const char* owner, Read read) {
+    owner_ = owner;
+    auto result = read(*this);
+    owner_ = nullptr;
+    return result;
   }
 
   /// Consumes the next argument if it is None.
@@ -47,9 +60,12 @@ class Call {
   template <typename T>
   T next(const char* name, const char* expected);
   std::size_t word_index(const char* name, std::initializer_list<std::string_view> words);
+  [[nodiscard]] Tensor view_of(const char* name, const tvm::ffi::TensorView& view,
+                               DType dtype) const;
   [[nodiscard]] Device device_of(const char* name, DLDevice device) const;
 
   const char* op_;
+  const char* owner_ = nullptr;
   tvm::ffi::PackedArgs args_;
   int position_ = 0;
 };

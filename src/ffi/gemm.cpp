@@ -1,0 +1,188 @@
+// Exports of the FP4 and FP8 products and conversions. Each takes the fields of its structs in
+// order, except that Packed is its bytes and then the text of packing.h.
+#include "dropforge/gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "ffi/call.h"
+#include "ffi/packing.h"
+#include "gemm/matrix.h"
+
+namespace dropforge::ffi {
+namespace {
+
+using gemm::Format;
+using gemm::Layout;
+using gemm::Quantized;
+using tvm::ffi::Any;
+using tvm::ffi::PackedArgs;
+
+int read_size(Call& call, const char* name) {
+  const std::int64_t size = call.integer(name);
+  if (size < 1) call.refuse(name, "at least 1", std::to_string(size));
+  return static_cast<int>(std::min<std::int64_t>(size, std::numeric_limits<int>::max()));
+}
+
+/// Engines keep swizzled scales as one vector for each matrix. This gives such a vector its rows.
+void unflatten_scales(Quantized& q) {
+  Tensor& scales = q.scales;
+  const int rank = q.codes.rank;
+  if (q.layout != Layout::kSwizzledScales || rank < 2 || scales.rank != rank - 1) return;
+  const std::int64_t blocks = 2 * q.codes.shape[rank - 1] / gemm::tiles::block_size(q.format);
+  const std::int64_t rows = gemm::round_up(q.codes.shape[rank - 2], 128);
+  const std::int64_t columns = gemm::round_up(blocks, 4);
+  const std::int64_t size = scales.shape[rank - 2];
+  if (columns == 0 || size % columns != 0 || size / columns != rows) return;
+  scales.rank = rank;
+  scales.shape[rank - 2] = rows;
+  scales.shape[rank - 1] = columns;
+  scales.strides[rank - 1] = scales.strides[rank - 2];
+  scales.strides[rank - 2] *= columns;
+}
+
+Quantized read_quantized(Call& call, const char* name) {
+  Quantized q = call.members_of(name, [](Call& in) {
+    // A braced list is evaluated from left to right.
+    return Quantized{
+        .format = in.choice<Format>("format", {"mxfp4", "nvfp4", "fp8"}),
+        .codes = in.narrow_tensor("codes"),
+        .scales = in.narrow_tensor("scales"),
+        .layout = in.choice<Layout>("layout", {"row_major", "swizzled_scales", "aiter"}),
+        .tensor_scale = in.optional_tensor("tensor_scale"),
+        .divides = in.flag("divides"),
+        .block_rows = read_size(in, "block_rows"),
+        .block_columns = read_size(in, "block_columns")};
+  });
+  unflatten_scales(q);
+  return q;
+}
+
+/// None stands for all of its fields.
+std::optional<Quantized> read_optional_quantized(Call& call, const char* name) {
+  if (call.skip_none()) return std::nullopt;
+  return read_quantized(call, name);
+}
+
+gemm::Packed read_packed(Call& call, const char* name) {
+  return call.members_of(name, [](Call& in) {
+    const Tensor bytes = in.narrow_tensor("bytes");
+    return gemm::Packed{read_packing(in, "packing"), bytes};
+  });
+}
+
+Tensor read_dense(Call& call, const char* name) { return call.tensor(name); }
+
+gemm::PackArgs read_pack_args(Call& call) {
+  constexpr std::array kActivations{DType::kBFloat16, DType::kFloat16, DType::kFloat8E4M3};
+  return {.weights = read_quantized(call, "weights"),
+          .up = read_optional_quantized(call, "up"),
+          .activations = kActivations[call.choice<std::size_t>(
+              "activations", {"bfloat16", "float16", "float8_e4m3fn"})]};
+}
+
+/// torch.compile specialises on a packing, so a model's layers should share one. Any range that
+/// covers the scales is safe, and the kernels treat all those that end by this byte alike.
+gemm::Packing with_common_range(gemm::Packing packing) {
+  constexpr int kHighestCommonScale = 128;
+  if (packing.format == Format::kMxfp4 && packing.highest_scale <= kHighestCommonScale) {
+    packing.lowest_scale = 0;
+    packing.highest_scale = kHighestCommonScale;
+  }
+  return packing;
+}
+
+Any gemm_quantize(PackedArgs packed) {
+  Call call("gemm.quantize", packed);
+  const Tensor x = call.tensor("x");
+  const Quantized out = read_quantized(call, "out");
+  const auto rule = call.choice<gemm::Rule>("rule", {"free", "floor", "even", "ceil"});
+  gemm::quantize(x, out, rule, current_stream(x.device));
+  return nullptr;
+}
+
+Any gemm_choose_tensor_scale(PackedArgs packed) {
+  Call call("gemm.choose_tensor_scale", packed);
+  const Tensor x = call.tensor("x");
+  gemm::choose_tensor_scale(x, call.tensor("out"), current_stream(x.device));
+  return nullptr;
+}
+
+Any gemm_dequantize(PackedArgs packed) {
+  Call call("gemm.dequantize", packed);
+  const Quantized x = read_quantized(call, "x");
+  const Tensor out = call.tensor("out");
+  gemm::dequantize(x, out, current_stream(out.device));
+  return nullptr;
+}
+
+Any gemm_packed_bytes(PackedArgs packed) {
+  Call call("gemm.pack", packed);
+  return static_cast<std::int64_t>(gemm::packed_bytes(read_pack_args(call)));
+}
+
+Any gemm_pack(PackedArgs packed) {
+  Call call("gemm.pack", packed);
+  const gemm::PackArgs args = read_pack_args(call);
+  const Tensor bytes = call.narrow_tensor("bytes");
+  const gemm::Packed result = gemm::pack(args, bytes, current_stream(bytes.device));
+  const bool batched = args.weights.codes.rank == 3;
+  return tvm::ffi::String(spell_packing(with_common_range(result.packing), batched));
+}
+
+Any gemm_check_packing(PackedArgs packed) {
+  Call call("gemm.Packed", packed);
+  read_packing(call, "packing");
+  return nullptr;
+}
+
+Any gemm_unpack(PackedArgs packed) {
+  Call call("gemm.unpack", packed);
+  const gemm::Packed from = read_packed(call, "packed");
+  const Quantized weights = read_quantized(call, "weights");
+  const std::optional<Quantized> up = read_optional_quantized(call, "up");
+  gemm::unpack(from, weights, up, current_stream(from.bytes.device));
+  return nullptr;
+}
+
+Any multiply(PackedArgs packed, auto read_a, auto read_b) {
+  Call call("gemm.multiply", packed);
+  const gemm::Args args{.a = read_a(call, "a"),
+                        .b = read_b(call, "b"),
+                        .out = call.tensor("out"),
+                        .bias = call.optional_tensor("bias"),
+                        .gated = call.flag("gated"),
+                        .quantize = call.choice<gemm::Quantize>(
+                            "quantize", {"none", "mxfp4", "fp8_per_token", "fp8_per_128"}),
+                        .backend = call.choice<Backend>("backend", {"auto", "general"})};
+  const Scratch scratch(gemm::workspace_bytes(args), args.out.device);
+  gemm::multiply(args, scratch.workspace(), current_stream(args.out.device));
+  return nullptr;
+}
+
+// An export for each kind of A and B, so that a call passes only the fields that it has.
+Any gemm_dense_by_packed(PackedArgs args) { return multiply(args, read_dense, read_packed); }
+Any gemm_dense_by_quantized(PackedArgs args) { return multiply(args, read_dense, read_quantized); }
+Any gemm_quantized_by_packed(PackedArgs args) {
+  return multiply(args, read_quantized, read_packed);
+}
+Any gemm_quantized_by_quantized(PackedArgs args) {
+  return multiply(args, read_quantized, read_quantized);
+}
+
+}  // namespace
+
+DROPFORGE_FFI_EXPORT(gemm_quantize)
+DROPFORGE_FFI_EXPORT(gemm_choose_tensor_scale)
+DROPFORGE_FFI_EXPORT(gemm_dequantize)
+DROPFORGE_FFI_EXPORT(gemm_packed_bytes)
+DROPFORGE_FFI_EXPORT(gemm_pack)
+DROPFORGE_FFI_EXPORT(gemm_check_packing)
+DROPFORGE_FFI_EXPORT(gemm_unpack)
+DROPFORGE_FFI_EXPORT(gemm_dense_by_packed)
+DROPFORGE_FFI_EXPORT(gemm_dense_by_quantized)
+DROPFORGE_FFI_EXPORT(gemm_quantized_by_packed)
+DROPFORGE_FFI_EXPORT(gemm_quantized_by_quantized)
+
+}  // namespace dropforge::ffi
