@@ -4,10 +4,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["gdn", "gdn_layer", "gdn_parallel"]
+__all__ = ["gdn", "gdn_layer", "gdn_parallel", "gemm", "linear", "weights"]
 
 if TYPE_CHECKING:
-    from dropforge import gdn, gdn_layer, gdn_parallel
+    from dropforge import gdn, gdn_layer, gdn_parallel, gemm, linear, weights
 else:
 
     def __getattr__(name: str) -> ModuleType:
