@@ -1,1 +1,2 @@
 # The tests of the FP4 and FP8 family.
+add_subdirectory(convert)
