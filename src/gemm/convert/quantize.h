@@ -10,23 +10,6 @@
 
 namespace dropforge::gemm::convert {
 
-/// The greatest magnitude_bits among a lane's values.
-template <bool kAligned, bool kFiniteOnly>
-DROPFORGE_HOST_DEVICE std::uint32_t lane_peak(const Dense& x, const Patches& patches, Item item) {
-  std::uint32_t peak = 0;
-  patches.walk<kAligned>(
-      item, [&](Run run) { return fetch_values<kAligned>(x, run); },
-      [&](Run /*run*/, const auto& fetched) {
-        const Values values = widen(fetched, x.dtype);
-        DROPFORGE_UNROLL
-        for (int i = 0; i < kRun; ++i) {
-          const std::uint32_t bits = magnitude_bits(values[i]);
-          if (!kFiniteOnly || bits < kInfinityBits) peak = std::max(peak, bits);
-        }
-      });
-  return peak;
-}
-
 /// A team takes a scale's block. It reads that twice, the second time from the cache.
 template <bool kAligned>
 struct QuantizeBlocks {
@@ -38,17 +21,26 @@ struct QuantizeBlocks {
   [[nodiscard]] Teams teams() const { return blocks.teams(); }
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t peak(Item item) const {
-    return lane_peak<kAligned, false>(x, blocks, item);
+    std::uint32_t top = 0;
+    blocks.for_each_row(item, [&](int row) {
+      const ValueRow<kAligned> values(x, item.l, row);
+      blocks.for_each_run<kAligned>(item, values, [&](Run /*run*/, const auto& fetched) {
+        top = std::max(top, values.peak(fetched));
+      });
+    });
+    return top;
   }
 
   DROPFORGE_HOST_DEVICE void operator()(Item item, std::uint32_t peak) const {
     const BlockScale scale = scale_for(item.l, peak);
-    blocks.walk<kAligned>(
-        item, [&](Run run) { return fetch_values<kAligned>(x, run); },
-        [&](Run run, const auto& fetched) {
-          const std::uint64_t codes = encode(widen(fetched, x.dtype), scale.multiplier);
-          store_codes(run, scale.multiplier == 0.0F ? 0 : codes);
-        });
+    blocks.for_each_row(item, [&](int row) {
+      const ValueRow<kAligned> values(x, item.l, row);
+      std::uint8_t* const row_codes = out.codes + out.code_at(item.l, row, 0);
+      blocks.for_each_run<kAligned>(item, values, [&](Run run, const auto& fetched) {
+        const std::uint64_t codes = encode(values.widen(fetched), scale.multiplier);
+        store_codes(row_codes, run, scale.multiplier == 0.0F ? 0 : codes);
+      });
+    });
     if (item.lane == 0) store_scale(item, scale.bits);
   }
 
@@ -78,15 +70,15 @@ struct QuantizeBlocks {
     return codes;
   }
 
-  DROPFORGE_HOST_DEVICE void store_codes(Run run, std::uint64_t codes) const {
-    std::uint8_t* const first = out.codes + out.code_at(run.l, run.row, run.column);
+  DROPFORGE_HOST_DEVICE void store_codes(std::uint8_t* row, Run run, std::uint64_t codes) const {
     if constexpr (!kAligned) {
+      std::uint8_t* const first = row + out.code_at(0, 0, run.column);
       const int bytes = out.is_fp4() ? run.size / 2 : run.size;
       for (int i = 0; i < bytes; ++i) first[i * out.code_strides.column] = codes >> 8 * i;
     } else if (out.is_fp4()) {
-      *reinterpret_cast<std::uint32_t*>(first) = codes;
+      *reinterpret_cast<std::uint32_t*>(row + (run.column >> 1)) = codes;
     } else {
-      *reinterpret_cast<std::uint64_t*>(first) = codes;
+      *reinterpret_cast<std::uint64_t*>(row + run.column) = codes;
     }
   }
 
@@ -116,7 +108,19 @@ struct FindPeaks {
   [[nodiscard]] Teams teams() const { return patches.teams(); }
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t peak(Item item) const {
-    return lane_peak<kAligned, true>(x, patches, item);
+    std::uint32_t top = 0;
+    patches.for_each_row(item, [&](int row) {
+      const ValueRow<kAligned> source(x, item.l, row);
+      patches.for_each_run<kAligned>(item, source, [&](Run /*run*/, const auto& fetched) {
+        const Values values = source.widen(fetched);
+        DROPFORGE_UNROLL
+        for (int i = 0; i < kRun; ++i) {
+          const std::uint32_t bits = magnitude_bits(values[i]);
+          if (bits < kInfinityBits) top = std::max(top, bits);
+        }
+      });
+    });
+    return top;
   }
 
   DROPFORGE_HOST_DEVICE void operator()(Item item, std::uint32_t peak) const {

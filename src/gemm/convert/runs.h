@@ -18,8 +18,6 @@ namespace dropforge::gemm::convert {
 constexpr int kRun = 8;
 
 struct Run {
-  int l;
-  int row;
   int column;
   int size;  ///< less than kRun at the end of a ragged patch
 };
@@ -49,30 +47,34 @@ class Patches {
   [[nodiscard]] constexpr int top(Item item) const { return item.row * rows_; }
   [[nodiscard]] constexpr int left(Item item) const { return item.column * columns_; }
 
-  /// Calls use(run, fetch(run)) for each of a lane's runs. Aligned, it has several fetches in
-  /// flight, so `fetch` should not look at what it loads.
-  template <bool kAligned, class Fetch, class Use>
-  DROPFORGE_HOST_DEVICE void walk(Item item, Fetch fetch, Use use) const {
-    constexpr int kInFlight = kAligned ? kDepth : 1;
+  template <class Visit>
+  DROPFORGE_HOST_DEVICE void for_each_row(Item item, Visit visit) const {
     const int bottom = std::min(top(item) + rows_, extent_.rows);
+    for (int row = top(item) + (item.lane >> across_bits_); row < bottom; row += down_) visit(row);
+  }
+
+  /// Calls use(run, source.fetch(run)) for each of a lane's runs in one row. Aligned, it has
+  /// several fetches in flight, so those should not look at what they load.
+  template <bool kAligned, class Source, class Use>
+  DROPFORGE_HOST_DEVICE void for_each_run(Item item, const Source& source, Use use) const {
+    constexpr int kInFlight = kAligned ? kDepth : 1;
     const int right = std::min(left(item) + columns_, extent_.columns);
     const int step = kRun << across_bits_;
     const int start = left(item) + (item.lane * kRun & (step - 1));
-    for (int row = top(item) + (item.lane >> across_bits_); row < bottom; row += down_) {
-      for (int first = start; first < right; first += kInFlight * step) {
-        const auto run = [&](int i) {
-          const int column = first + i * step;
-          return Run{item.l, row, column, kAligned ? kRun : std::min(right - column, +kRun)};
-        };
-        decltype(fetch(Run{})) held[kInFlight] = {};
-        DROPFORGE_UNROLL
-        for (int i = 0; i < kInFlight; ++i) {
-          if (run(i).column < right) held[i] = fetch(run(i));
-        }
-        DROPFORGE_UNROLL
-        for (int i = 0; i < kInFlight; ++i) {
-          if (run(i).column < right) use(run(i), held[i]);
-        }
+    for (int first = start; first < right; first += kInFlight * step) {
+      const auto run = [&](int i) {
+        const int column = first + i * step;
+        return Run{column, kAligned ? kRun : std::min(right - column, +kRun)};
+      };
+      // Past the end it fetches the first run again: under a condition, each load would get its
+      // own copy of the row's addressing.
+      decltype(source.fetch(Run{})) held[kInFlight];
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kInFlight; ++i)
+        held[i] = source.fetch(run(run(i).column < right ? i : 0));
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (run(i).column < right) use(run(i), held[i]);
       }
     }
   }
@@ -103,71 +105,109 @@ inline bool is_aligned(const Dense& x) {
          has_aligned_rows(x.data, x.strides, kRun, sizeof(NarrowValues));
 }
 
-/// Also, no run straddles two blocks.
+/// Also, no run straddles two blocks, and a shift finds its own.
 inline bool is_aligned(const Matrix& m) {
   const int bytes = m.is_fp4() ? kRun / 2 : kRun;
-  return !m.is_tiled() && (m.block_columns % kRun == 0 || m.blocks_per_row() == 1) &&
+  const bool even_blocks =
+      m.block_columns >= kRun && std::has_single_bit<unsigned>(m.block_columns);
+  return m.order <= Order::kSwizzledScales && (even_blocks || m.blocks_per_row() == 1) &&
          m.extent.columns % kRun == 0 && has_aligned_rows(m.codes, m.code_strides, bytes, bytes);
 }
 
-DROPFORGE_HOST_DEVICE std::uint16_t* narrow_at(const Dense& x, Run run) {
-  return static_cast<std::uint16_t*>(x.data) + x.strides.at(run.l, run.row, run.column);
-}
-
-/// NarrowValues, or Values with zeros after a short run. `widen` takes either.
+/// One row of a Dense. Devices differ in the NaN that arithmetic gives, so it stores one kind for
+/// each dtype.
 template <bool kAligned>
-DROPFORGE_HOST_DEVICE auto fetch_values(const Dense& x, Run run) {
-  if constexpr (kAligned) {
-    return *reinterpret_cast<const NarrowValues*>(narrow_at(x, run));
-  } else {
-    Values values{};
+class ValueRow;
+
+template <>
+class ValueRow<true> {
+ public:
+  DROPFORGE_HOST_DEVICE ValueRow(const Dense& x, int l, int row)
+      : first_(static_cast<std::uint16_t*>(x.data) + x.strides.at(l, row, 0)), dtype_(x.dtype) {}
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE NarrowValues fetch(Run run) const { return at(run); }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Values widen(const NarrowValues& narrow) const {
+    Values values;
     DROPFORGE_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-      if (i < run.size) values[i] = x.value(run.l, run.row, run.column + i);
+    for (int i = 0; i < kRun; i += 2) {
+      const Pair pair = from_16_bits(narrow.pairs[i / 2], dtype_);
+      values[i] = pair.low;
+      values[i + 1] = pair.high;
     }
     return values;
   }
-}
 
-DROPFORGE_HOST_DEVICE Values widen(const Values& values, DType /*dtype*/) { return values; }
-
-DROPFORGE_HOST_DEVICE Values widen(const NarrowValues& narrow, DType dtype) {
-  Values values;
-  DROPFORGE_UNROLL
-  for (int i = 0; i < kRun; i += 2) {
-    const Pair pair = from_16_bits(narrow.pairs[i / 2], dtype);
-    values[i] = pair.low;
-    values[i + 1] = pair.high;
+  /// The greatest magnitude_bits. Without their signs, 16-bit floats are in order as they are.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t peak(const NarrowValues& narrow) const {
+    std::uint32_t top = 0;
+    DROPFORGE_UNROLL
+    for (const std::uint32_t pair : narrow.pairs)
+      top = std::max(top, std::max(pair << 1, pair << 17));
+    return magnitude_bits(from_16_bits(top >> 17, dtype_).low);
   }
-  return values;
-}
 
-/// Devices differ in the NaN that arithmetic gives, so this writes one kind for each dtype.
-template <bool kAligned>
-DROPFORGE_HOST_DEVICE void store_values(const Dense& out, Run run, const Values& values) {
-  if (!kAligned && out.dtype == DType::kFloat32) {
-    float* const first = static_cast<float*>(out.data) + out.strides.at(run.l, run.row, run.column);
+  DROPFORGE_HOST_DEVICE void store(Run run, const Values& values) const {
+    NarrowValues narrow;
+    DROPFORGE_UNROLL
+    for (int i = 0; i < kRun; i += 2) {
+      narrow.pairs[i / 2] = to_16_bits({values[i], values[i + 1]}, dtype_);
+    }
+    at(run) = narrow;
+  }
+
+ private:
+  [[nodiscard]] DROPFORGE_HOST_DEVICE NarrowValues& at(Run run) const {
+    return *reinterpret_cast<NarrowValues*>(first_ + run.column);
+  }
+
+  std::uint16_t* first_;
+  DType dtype_;
+};
+
+template <>
+class ValueRow<false> {
+ public:
+  DROPFORGE_HOST_DEVICE ValueRow(const Dense& x, int l, int row) : x_(x), l_(l), row_(row) {}
+
+  /// Zeros follow a short run.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Values fetch(Run run) const {
+    Values values{};
     DROPFORGE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      const bool nan = magnitude_bits(values[i]) > kInfinityBits;
-      if (i < run.size) first[i * out.strides.column] = nan ? +kNan : +values[i];
+      if (i < run.size) values[i] = x_.value(l_, row_, run.column + i);
     }
-    return;
+    return values;
   }
-  NarrowValues narrow;
-  DROPFORGE_UNROLL
-  for (int i = 0; i < kRun; i += 2) {
-    narrow.pairs[i / 2] = to_16_bits({values[i], values[i + 1]}, out.dtype);
+
+  static DROPFORGE_HOST_DEVICE Values widen(const Values& values) { return values; }
+
+  static DROPFORGE_HOST_DEVICE std::uint32_t peak(const Values& values) {
+    std::uint32_t top = 0;
+    DROPFORGE_UNROLL
+    for (int i = 0; i < kRun; ++i) top = std::max(top, magnitude_bits(values[i]));
+    return top;
   }
-  std::uint16_t* const first = narrow_at(out, run);
-  if constexpr (kAligned) {
-    *reinterpret_cast<NarrowValues*>(first) = narrow;
-  } else {
+
+  DROPFORGE_HOST_DEVICE void store(Run run, const Values& values) const {
     DROPFORGE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      if (i < run.size) first[i * out.strides.column] = narrow.pairs[i / 2] >> i % 2 * 16;
+      if (i < run.size) store(x_.strides.at(l_, row_, run.column + i), values[i]);
     }
   }
-}
+
+ private:
+  DROPFORGE_HOST_DEVICE void store(std::int64_t i, float value) const {
+    if (x_.dtype == DType::kFloat32) {
+      static_cast<float*>(x_.data)[i] = magnitude_bits(value) > kInfinityBits ? +kNan : value;
+    } else {
+      static_cast<std::uint16_t*>(x_.data)[i] = to_16_bits({value, 0.0F}, x_.dtype);
+    }
+  }
+
+  const Dense& x_;
+  int l_;
+  int row_;
+};
 
 }  // namespace dropforge::gemm::convert

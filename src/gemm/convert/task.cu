@@ -1,6 +1,6 @@
 // The one kernel that runs every conversion. A thread is a lane, and a block holds whole teams.
 
-#include <bit>
+#include <algorithm>
 #include <memory>
 
 #include "core/launch.cuh"

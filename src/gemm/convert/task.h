@@ -6,7 +6,6 @@
 // The CPU takes a team's lanes one after another, so it runs the very code that a card runs.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
