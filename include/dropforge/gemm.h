@@ -61,7 +61,7 @@ Packed pack(const PackArgs& args, const Tensor& bytes, Stream stream = nullptr);
 
 /// Writes back every code and scale, bit for bit, in any layout. With `up`, odd rows go there. A
 /// tensor scale must be asked for unless it is 1, and the E8M0 form of FP8 scales suits only
-/// powers of two.
+/// powers of two. To check those two it waits for the stream, so it too is for load time.
 void unpack(const Packed& packed, const Quantized& weights, const std::optional<Quantized>& up = {},
             Stream stream = nullptr);
 
