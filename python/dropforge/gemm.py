@@ -292,11 +292,12 @@ def _new_output(
         a, name, dtype = a.codes, "a.codes", dtype or torch.bfloat16
     else:
         name = "a"
-    shape = _shape("gemm.multiply", name, a)
+    *leading, _ = _shape("gemm.multiply", name, a)
     if not isinstance(b, Packed):
         _check_quantized("gemm.multiply", "b", b, "Packed or Quantized")
     columns = b.shape[-2] // 2 if gated else b.shape[-2]
-    return a.new_empty((*shape[:-1], columns), dtype=dtype)
+    # Sizes given one by one are parsed faster than a tuple.
+    return a.new_empty(*leading, columns, dtype=dtype)
 
 
 def _round_up(size: int, step: int) -> int:

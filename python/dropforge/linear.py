@@ -92,14 +92,16 @@ class Linear(nn.Module):
         return Packed(self.packed, self.packing)
 
     def forward(self, x: Tensor) -> Tensor:
-        shape = x.shape
-        if not shape or shape[-1] != self.in_features:
-            raise ValueError(f"Linear: x: expected [..., {self.in_features}], got {[*shape]}")
-        rows = x if len(shape) == 2 else x.reshape(-1, self.in_features)
+        *leading, columns = x.shape
+        if columns != self.in_features:
+            raise ValueError(f"Linear: x: expected [..., {self.in_features}], got {[*x.shape]}")
+        if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        rows = x if len(leading) == 1 else x.reshape(-1, columns)
         y = gemm.multiply(
             rows, self.weight, bias=self.bias, gated=self.gated, quantize=self.quantize
         )
-        return y if len(shape) == 2 else y.view(*shape[:-1], self.out_features)
+        return y if len(leading) == 1 else y.view(*leading, self.out_features)
 
     def extra_repr(self) -> str:
         return (

@@ -130,6 +130,8 @@ def find(
         codes, scales = codes[expert], scales[expert]
 
     if codes.dtype not in _FP4_DTYPES:
+        if scales.dtype in (torch.bfloat16, torch.float16):
+            scales = scales.float()
         return Quantized("fp8", codes, scales, layout, tensor_scale, False, *_block(codes, scales))
     if tensor_scale is None:
         return Quantized("mxfp4", codes, scales, layout)

@@ -30,6 +30,11 @@ def assert_same_bits(actual, wanted):
     assert torch.equal(raw(actual).cpu(), raw(wanted).cpu())
 
 
+def _two_to_the(exponents):
+    """From bits, since CUDA's pow need not be exact."""
+    return ((exponents + 1023) << 52).view(torch.float64)
+
+
 def decode(q):
     """The values of a row-major matrix."""
     if q.format == "fp8":
@@ -44,7 +49,7 @@ def decode(q):
     elif q.scales.dtype == torch.float32:
         scales = q.scales.double()
     else:
-        scales = 2.0 ** (q.scales.view(torch.uint8).double() - 127)
+        scales = _two_to_the(q.scales.view(torch.uint8).long() - 127)
     scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     values = values * scales[..., : values.shape[-2], : values.shape[-1]]
     if q.tensor_scale is None:
@@ -76,7 +81,7 @@ def as_mxfp4(x):
     blocks = x.double().unflatten(-1, (-1, 32))
     fraction, exponent = blocks.abs().amax(-1, keepdim=True).frexp()
     exponent = exponent - 3 + (fraction >= 0.875)
-    scaled = (blocks * 2.0 ** -exponent.double()).abs()
+    scaled = (blocks * _two_to_the(-exponent.long())).abs()
     # Codes count in steps of 0.5 up to 2, of 1 up to 4, and then of 2.
     codes = torch.where(scaled < 2, 2 * scaled, torch.where(scaled < 4, scaled + 2, scaled / 2 + 4))
     codes = (codes.round().clamp(max=7) + 8 * blocks.signbit()).byte().flatten(-2)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from dropforge import gemm
 from dropforge.gemm import Packed, Quantized
@@ -128,9 +128,11 @@ def test_packed_weights_are_the_checkpoints_size(device, format):
 def test_packed_weights_survive_a_file(device, format, tmp_path):
     q = random_matrix(format, (130, 288), "cpu")
     packed = gemm.pack(q)
-    # The neighbour leaves the bytes at an odd address.
-    save_file(packed.state_dict("w.") | {"a": torch.zeros(3).byte()}, tmp_path / "w")
-    loaded = Packed.from_state_dict(load_file(tmp_path / "w"), "w.").to(device)
+    save_file(packed.state_dict("w."), tmp_path / "w")
+    stored = load_file(tmp_path / "w")
+    # A mapped file can leave the bytes at any address.
+    stored["w.packed"] = pad(stored["w.packed"], (1, 0))[1:]
+    loaded = Packed.from_state_dict(stored, "w.").to(device)
     assert loaded.packing == packed.packing
     assert_same_bits(gemm.pack(q.to(device)).bytes, packed.bytes)
     a = torch.randn(3, 288, device=device).bfloat16()

@@ -54,6 +54,15 @@ def test_any_leading_axes(device, format, leading):
     assert_rows_within(layer(x), wanted(x.view(-1, K)).view(*leading, N))
 
 
+def test_autocast_narrows_a_float32_input(device):
+    layer, _ = new_layer(device)
+    x = torch.randn(3, K, device=device)
+    with torch.autocast(device, torch.float16):
+        assert_same_bits(layer(x), layer(x.half()))
+    with pytest.raises(ValueError, match="bfloat16 or float16, got float32"):
+        layer(x)
+
+
 def test_odd_inputs(device):
     layer, wanted = new_layer(device)
     assert_computes(layer, wanted, tokens(device, 2, 3).transpose(0, 1))
@@ -163,6 +172,7 @@ def test_in_a_model_that_records_gradients(device):
     model, wanted = new_model(device)
     ids = torch.randint(50, (2, 7), device=device)
     assert not model(ids).requires_grad
+    assert_same_bits(torch.compile(model, backend="aot_eager", fullgraph=True)(ids), model(ids))
     assert_rows_within(model(ids), wanted(ids), TENSOR_CORE_BOUND)
 
 

@@ -81,6 +81,12 @@ def test_load_and_export(device, kind, tmp_path):
     assert_same_tensors(weights.export(packed, "mlp.w", kind.split()[0]), tensors)
 
 
+def test_16_bit_scales_of_fp8_are_widened(device):
+    q, tensors = fp8(".weight_scale_inv", 128, torch.bfloat16)
+    packed = weights.load({f"w{suffix}": x for suffix, x in tensors.items()}, "w", device=device)
+    assert_same_bits(gemm.unpack(packed).scales, q.scales.float())
+
+
 def test_a_pair_keeps_each_tensor_scale(device):
     tensors = checkpoint("modelopt nvfp4", "gate")[1] | checkpoint("modelopt nvfp4", "up")[1]
     packed = weights.load(tensors, "gate", up="up", device=device)
