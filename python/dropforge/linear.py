@@ -22,7 +22,9 @@ class Linear(nn.Module):
     Args:
         weight: [N, K], from `gemm.pack` or `weights.load`.
         bias: [N].
-        gated, quantize: As in `gemm.multiply`. With `gated`, out_features is N / 2.
+        gated: As in `gemm.multiply`. With it, out_features is N / 2.
+        quantize: As there. The default is "none", but "fp8_per_128" for FP8 weights in blocks of
+            128 x 128, which is how engines run those.
     """
 
     packed: Tensor
@@ -34,7 +36,7 @@ class Linear(nn.Module):
         bias: Tensor | None = None,
         *,
         gated: bool = False,
-        quantize: Quantize = "none",
+        quantize: Quantize | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(weight, Packed):
@@ -47,7 +49,8 @@ class Linear(nn.Module):
         self.out_features = rows // 2 if gated else rows
         self.packing = weight.packing
         self.gated = gated
-        self.quantize: Quantize = quantize
+        fp8_blocks = self.packing.format == "fp8" and self.packing.block == (128, 128)
+        self.quantize: Quantize = quantize or ("fp8_per_128" if fp8_blocks else "none")
         self.register_buffer("packed", weight.bytes)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, False))
 
@@ -60,7 +63,7 @@ class Linear(nn.Module):
         up: str | None = None,
         expert: int | None = None,
         layout: Layout = "row_major",
-        quantize: Quantize = "none",
+        quantize: Quantize | None = None,
         dtype: torch.dtype = torch.bfloat16,
         device: Device = None,
     ) -> "Linear":
@@ -77,7 +80,7 @@ class Linear(nn.Module):
             up=up,
             expert=expert,
             layout=layout,
-            activations=torch.float8_e4m3fn if quantize.startswith("fp8") else dtype,
+            activations=torch.float8_e4m3fn if quantize and "fp8" in quantize else dtype,
             device=device,
         )
         bias = weights.find_bias(tensors, prefix, expert=expert)

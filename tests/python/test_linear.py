@@ -49,7 +49,7 @@ def assert_computes(layer, wanted, x):
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8"])
 @pytest.mark.parametrize("leading", [(), (3,), (2, 3), (2, 1, 3)])
 def test_any_leading_axes(device, format, leading):
-    layer, wanted = new_layer(device, format)
+    layer, wanted = new_layer(device, format, quantize="none")
     x = tokens(device, *leading)
     assert_rows_within(layer(x), wanted(x.view(-1, K)).view(*leading, N))
 
@@ -71,9 +71,10 @@ def test_odd_inputs(device):
         layer(tokens(device, 2).view(2, 2, 144))
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
-def test_fp8_activations(device, format):
-    layer, wanted = new_layer(device, format, quantize="fp8_per_128")
+@pytest.mark.parametrize(("format", "quantize"), [("mxfp4", "fp8_per_128"), ("fp8", None)])
+def test_fp8_activations(device, format, quantize):
+    layer, wanted = new_layer(device, format, quantize=quantize)
+    assert layer.quantize == "fp8_per_128"
     x = tokens(device, 5)
     assert_rows_within(layer(x), wanted(x), FP8_BOUND)
 
@@ -101,7 +102,7 @@ def test_a_batch_of_experts_is_refused(device):
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8"])
 def test_casts_and_moves_keep_the_bytes(device, format):
-    layer, wanted = new_layer("cpu", format)
+    layer, wanted = new_layer("cpu", format, quantize="none")
     before, x = layer.packed.clone(), tokens("cpu", 3)
     layer.half().to(device).float().to(device, torch.float16).bfloat16()
     assert_same_bits(layer.packed, before)
