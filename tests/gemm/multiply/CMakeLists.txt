@@ -1,0 +1,10 @@
+set(cases errors_test.cpp exact_test.cpp plan_test.cpp serving_test.cpp shapes_test.cpp)
+if(DROPFORGE_TOOL) # for its reader of safetensors
+  list(APPEND cases golden_test.cpp)
+endif()
+# They only describe work, so optimising them would cost more time than it saves.
+set_source_files_properties(${cases} spec.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+dropforge_test(gemm_test coded.cpp product.cpp spec.cpp ${cases})
+target_link_libraries(gemm_test PRIVATE dropforge_test_support
+                                        $<TARGET_NAME_IF_EXISTS:dropforge_dataset>)
