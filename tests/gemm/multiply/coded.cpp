@@ -74,7 +74,7 @@ std::uint8_t& byte_at(const Array& array, std::int64_t place) {
 }  // namespace
 
 std::shared_ptr<Memory> Shelf::bytes(std::int64_t count) {
-  const auto memory = memories.emplace_back(std::make_shared<Memory>(device, count));
+  auto memory = memories.emplace_back(std::make_shared<Memory>(device, count));
   std::fill_n(reinterpret_cast<std::uint16_t*>(memory->host()), count / 2, junk);
   return memory;
 }

@@ -27,7 +27,7 @@ class Exact : public MultiplyTest {
       for (int k = 0; k < spec.shape.k; ++k) {
         const int step = k / b.block_columns() % 2 * span;
         b.scale(0, row, k) = first + (row / spec.b.block_rows + step) % count;
-        b.code(0, row, k) = (row + k + k / 16 * (fp8 ? 0 : 3)) % b.code_count();
+        b.code(0, row, k) = (9 * row + k + k / 16 * (fp8 ? 0 : 3)) % b.code_count();
         const double value = b.block_value(0, row, k);
         const DType type = narrow ? DType::kFloat16 : fp8 ? DType::kFloat32 : DType::kBFloat16;
         if (round_to(type, static_cast<float>(value)) != value) b.code(0, row, k) = 0;

@@ -106,6 +106,29 @@ TEST_P(Serving, AReplayReadsNewActivations) {
   }
 }
 
+// On Hopper the second kernel starts while the first still runs.
+TEST_P(Serving, AProductWaitsForTheOneThatWritesItsInput) {
+  for (const Spec& spec : tuned_pairs()) {
+    if (spec.coded_a) continue;
+    Spec before = pair_named("bf16 x mxfp4").with({spec.shape.m, spec.shape.k, 2880});
+    before.out = spec.a;
+    Product first(GetParam(), before);
+    Product second(GetParam(), spec);
+    first.run();
+    for (int row = 0; row < spec.shape.m; ++row) {
+      for (int k = 0; k < spec.shape.k; ++k) second.a(0, row, k) = first.result(0, row, k);
+    }
+    second.args().a = first.args().out;
+    const auto both =
+        record(device_of(GetParam()), [&, scratch = second.workspace()](Stream stream) {
+          gemm::multiply(first.args(), {}, stream);
+          gemm::multiply(second.args(), scratch, stream);
+        });
+    first.run([&] { second.run(both); });  // which poisons both outputs
+    EXPECT_TRUE(second.is_close());
+  }
+}
+
 TEST_P(Serving, TheWorkspaceKeepsToItsBound) {
   for (const Spec& pair : all_pairs()) {
     for (const Shape shape : {Shape{1, 16, 1}, Shape{1, 16, 8, 40}, Shape{130, 16, 300, 3}}) {
