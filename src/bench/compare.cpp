@@ -180,7 +180,7 @@ double error_bound(const Codec& result, bool tensor_cores) {
   if (!result.is_float()) return 0;
   if (result.bytes == 1) return 5e-2;  // A few values of a group may round the other way.
   if (tensor_cores) return kTensorCoreBound;
-  return result.bytes == 2 ? 3e-3 : 1e-5;
+  return result.bytes == 2 ? kRoundingBound : 1e-5;
 }
 
 Verdict compare(const Layout& layout, const std::byte* before, const std::byte* after,

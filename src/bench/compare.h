@@ -54,6 +54,7 @@ struct Bounds {
   bool pooled = false;
 };
 
+constexpr double kRoundingBound = 3e-3;  ///< fp32 arithmetic with a 16-bit result
 constexpr double kTensorCoreBound = 8e-3;
 
 /// The bound on a result's relative L2 error. `tensor_cores`: 16-bit products are allowed.

@@ -59,6 +59,10 @@ Entrant solution_entrant(const Solution& solution, Device device) {
     if (!entrant.is_baseline()) prepares->fail("only a baseline may work outside the timed call");
     entrant.setup["prepares"] = prepares->boolean();
   }
+  if (const auto packs = extension->find("packs")) {
+    if (entrant.setup.value("prepares", false)) packs->fail("cannot go with prepares");
+    entrant.setup["packs"] = packs->boolean();
+  }
   if (const auto axes = extension->find("tunes_on")) entrant.tunes_on = axes->strings();
   return entrant;
 }

@@ -154,7 +154,7 @@ Explanation explain(double us, Cost cost, const Ceilings& ceilings,
                     const std::optional<Launches>& launches) {
   const int count = launches ? launches->count : 1;
   const Shares shares{.memory = cost.bytes / ceilings.bytes_per_us / us,
-                      .tensor_cores = cost.flop / ceilings.flop_per_us / us,
+                      .tensor_cores = cost.flop / ceilings.flop_rate(cost) / us,
                       .launch = count * ceilings.launch_us / us,
                       .launches = count};
 

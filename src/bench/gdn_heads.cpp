@@ -20,13 +20,6 @@ Group state_of(const gdn::Params& p, int n, int head) {
 
 }  // namespace
 
-double bytes_of(const std::optional<Tensor>& tensor) {
-  if (!tensor) return 0;
-  double bytes = dtype_size(tensor->dtype);
-  for (int axis = 0; axis < tensor->rank; ++axis) bytes *= tensor->shape[axis];
-  return bytes;
-}
-
 int length_of(const gdn::Params& p, int n) {
   return gdn::offset_at(p, n + 1) - gdn::offset_at(p, n);
 }

@@ -17,7 +17,6 @@ namespace dropforge::bench {
 
 using Heads = std::vector<std::pair<int, int>>;  // (sequence, value head)
 
-double bytes_of(const std::optional<Tensor>& tensor);
 int length_of(const gdn::Params& p, int n);
 std::string label_of(int n, int head);
 Heads every_head(const gdn::Params& p);

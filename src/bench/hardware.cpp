@@ -144,7 +144,7 @@ Hardware describe_card(int /*index*/) {
 }  // namespace
 
 double Ceilings::floor_us(Cost cost) const {
-  return launch_us + std::max(cost.bytes / bytes_per_us, cost.flop / flop_per_us);
+  return launch_us + std::max(cost.bytes / bytes_per_us, cost.flop / flop_rate(cost));
 }
 
 Ceilings h200_ceilings() {

@@ -13,6 +13,7 @@ namespace dropforge::bench {
 struct Cost {
   double bytes = 0;
   double flop = 0;
+  bool fp8 = false;  ///< Both sides of its products are FP8.
 };
 
 /// The rates that the best kernels reach.
@@ -22,6 +23,8 @@ struct Ceilings {
   double flop_per_us = std::numeric_limits<double>::infinity();
   std::string basis;  ///< where they come from, in words
 
+  /// FP8 is taken as twice as fast.
+  [[nodiscard]] double flop_rate(Cost cost) const { return (cost.fp8 ? 2 : 1) * flop_per_us; }
   [[nodiscard]] double floor_us(Cost cost) const;
 };
 

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "bench/narrow.h"
 #include "bench/random.h"
 #include "dataset/safetensors.h"
 
@@ -59,8 +60,6 @@ void shape_row(const Random& recipe, const RandomStream& random, std::size_t fir
     return std::lerp(recipe.low, recipe.high, random.uniform(first + i));
   };
   switch (recipe.fill) {
-    case kNormal:
-    case kKeyPages: return;
     case kUnitRows:
       return divide(std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0F)));
     case kSigmoid: return set([](float x, auto) { return 1 / (1 + std::exp(-x)); });
@@ -81,6 +80,7 @@ void shape_row(const Random& recipe, const RandomStream& random, std::size_t fir
           [&](float, auto i) { return i > first / row.size() % row.size() ? recipe.low : 0; });
     case kRunningSum:
       return set([&](float x, auto i) { return uniform(x, i) + (i == 0 ? 0 : row[i - 1]); });
+    default: return;
   }
 }
 
@@ -127,6 +127,37 @@ void draw_key_pages(const RandomStream& random, const Array& array, std::byte* d
       for (std::int64_t i = 0; i < size; ++i) fp8.store(codes, token * size + i, key[i] / scale);
       std::memcpy(codes + tokens * size + token * sizeof scale, &scale, sizeof scale);
     }
+  }
+}
+
+/// What quantising the table of normal draws gives: its codes, or its scales.
+std::vector<std::byte> quantized_table(Random::Fill fill) {
+  using enum Random::Fill;
+  narrow::Scheme scheme{gemm::Format::kFp8, gemm::Rule::kFree};
+  if (fill == kMxfp4Codes || fill == kMxfp4Scales) {
+    scheme = {gemm::Format::kMxfp4, gemm::Rule::kEven};
+  } else if (fill == kNvfp4Codes || fill == kNvfp4Scales) {
+    scheme.format = gemm::Format::kNvfp4;
+    scheme.global_scale = 6 * 448 / std::ranges::max(normal_table());
+  }
+  const RandomStream order(0, "blocks");  // In the table, each draw lies beside its negative.
+  std::vector<float> draws(normal_table().size());
+  for (std::size_t i = 0; i < draws.size(); ++i) draws[i] = draw_normal(order, i);
+  const narrow::Row row = narrow::quantize(draws, scheme);
+  const bool codes = fill == kMxfp4Codes || fill == kNvfp4Codes || fill == kFp8Codes;
+  const auto bytes = std::as_bytes(std::span(codes ? row.codes : row.scales));
+  return {bytes.begin(), bytes.end()};
+}
+
+void draw_quantized(Random::Fill fill, const RandomStream& random, const Array& array,
+                    std::byte* data) {
+  const std::vector<std::byte> table = quantized_table(fill);
+  const std::size_t size = array.codec->bytes;
+  const std::size_t choices = table.size() / size;
+#pragma omp parallel for schedule(static)
+  for (std::int64_t i = 0; i < array.count; ++i) {
+    const std::size_t pick = (random.bits(i) >> 32) * choices >> 32;
+    for (std::size_t j = 0; j < size; ++j) data[i * size + j] = table[pick * size + j];
   }
 }
 
@@ -178,6 +209,7 @@ void fill_dense(const dataset::Workload& workload, const std::string& name, cons
   if (const auto* recipe = std::get_if<Random>(&spec.source)) {
     const RandomStream random(trial.seed(workload), name);
     if (recipe->fill == Random::Fill::kKeyPages) return draw_key_pages(random, array, data);
+    if (recipe->is_quantized()) return draw_quantized(recipe->fill, random, array, data);
     codec.is_float() ? draw_floats(*recipe, random, trial.kind, array, data)
                      : draw_integers(random, array, data);
   } else if (const auto* offsets = std::get_if<dataset::Offsets>(&spec.source)) {
@@ -210,6 +242,7 @@ void check_sources(const dataset::Workload& workload, const Layout& layout) {
 
 void fill_input(const dataset::Workload& workload, const std::string& name, const Array& array,
                 Trial trial, std::byte* block) {
+  if (array.spec->constant) trial = {};
   if (array.contiguous) {
     fill_dense(workload, name, array, trial, block + array.offset);
     return;

@@ -30,7 +30,8 @@ struct Trial {
 /// Throws FileError if an input could not be made as the workload asks.
 void check_sources(const dataset::Workload& workload, const Layout& layout);
 
-/// The values depend on the workload's seed, the trial and the name, never on the thread count.
+/// The values depend on the workload's seed, the trial and the name, never on the thread count. A
+/// constant input has the workload's own in every trial.
 void fill_input(const dataset::Workload& workload, const std::string& name, const Array& array,
                 Trial trial, std::byte* block);
 

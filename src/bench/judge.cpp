@@ -258,13 +258,16 @@ Bounds Judge::bounds_of(const Round& round, const Entrant& entrant) const {
     }
     return bounds;
   }
-  const bool tensor_cores =
-      task_.op == nullptr
-          ? has_narrow_inputs(layout)
-          : task_.op->tensor_cores(round.arguments(), entrant.backend ? &hardware_ : nullptr,
-                                   entrant.backend.value_or(Backend::kAuto));
+  const Operator* op = task_.op;
+  const Hardware* hardware = entrant.backend ? &hardware_ : nullptr;
+  const Backend backend = entrant.backend.value_or(Backend::kAuto);
+  const auto usual_bound = [&](const Codec& result) {
+    if (op == nullptr) return error_bound(result, has_narrow_inputs(layout));
+    if (op->bound != nullptr) return result.is_float() ? op->bound(hardware, backend) : 0;
+    return error_bound(result, op->tensor_cores(round.arguments(), hardware, backend));
+  };
   for (const auto& [name, array] : layout.arrays()) {
-    double bound = error_bound(*array.codec, tensor_cores);
+    double bound = usual_bound(*array.codec);
     if (array.codec->is_float()) {
       bound = settings.relative_l2.value_or(bound);
       if (entrant.is_baseline()) bound = std::max(bound, kBaselineBound);

@@ -127,7 +127,8 @@ Json Layout::describe(const dataset::Argument& argument) const {
             {"shape", array.spec->shape},
             {"strides", array.strides},
             {"offset", array.offset},
-            {"bytes", array.bytes}};
+            {"bytes", array.bytes},
+            {"constant", argument.constant}};
   }
   Json value;
   if (workload_->strings.contains(name)) value = workload_->strings.at(name);
@@ -138,7 +139,7 @@ Json Layout::describe(const dataset::Argument& argument) const {
     if (element.is_integer()) value = static_cast<std::int64_t>(scalar);
     if (element.kind == dataset::Element::Kind::kBool) value = scalar != 0;
   }
-  return {{"name", name}, {"value", value}};
+  return {{"name", name}, {"value", value}, {"constant", argument.constant}};
 }
 
 void in_parallel(std::size_t bytes, const std::function<void(std::size_t, std::size_t)>& work) {

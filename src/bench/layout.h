@@ -55,8 +55,8 @@ class Layout {
 
   /// For a worker that keeps `sets` copies of the block: {"definition", "workload", "bytes",
   /// "sets", "autograd", "inputs", "outputs", "extras"}. Arguments come in the order of the call,
-  /// each as {"name", "value"} or {"name", "dtype", "shape", "strides", "offset", "bytes"}. Extras
-  /// are the workload's tensors that are no argument, which only the library reads.
+  /// each with "name" and "constant", and "value" or "dtype", "shape", "strides", "offset" and
+  /// "bytes". Extras are the workload's tensors that are no argument, which only the library reads.
   [[nodiscard]] Json problem(int sets) const;
 
  private:

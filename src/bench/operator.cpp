@@ -5,6 +5,8 @@
 #include "bench/gdn.h"
 #include "bench/gdn_layer.h"
 #include "bench/gdn_verify.h"
+#include "bench/gemm.h"
+#include "bench/quantize.h"
 #include "core/dtype.h"
 #include "dropforge/error.h"
 
@@ -12,8 +14,9 @@ namespace dropforge::bench {
 namespace {
 
 DType parse_dtype(const std::string& name, const std::string& dtype) {
+  if (dtype == "int8") return DType::kUInt8;  // FlashInfer-Bench's only plain byte
   for (const DType known : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt32,
-                            DType::kInt64, DType::kBool}) {
+                            DType::kInt64, DType::kBool, DType::kFloat8E4M3}) {
     if (dtype == dtype_name(known)) return known;
   }
   throw ArgumentError(name + ": no operator takes the dtype " + dtype);
@@ -62,8 +65,19 @@ double Arguments::scalar(const std::string& name) const {
   return value.is_number() ? value.get<double>() : value == true;
 }
 
+bool Arguments::is_constant(const std::string& name) const {
+  return argument(name, "input").at("constant");
+}
+
+double bytes_of(const std::optional<Tensor>& tensor) {
+  if (!tensor) return 0;
+  double bytes = dtype_size(tensor->dtype);
+  for (int axis = 0; axis < tensor->rank; ++axis) bytes *= tensor->shape[axis];
+  return bytes;
+}
+
 const Operator* find_operator(std::string_view definition) {
-  for (const auto find : {find_gdn, find_gdn_layer, find_gdn_verify}) {
+  for (const auto find : {find_gdn, find_gdn_layer, find_gdn_verify, find_gemm, find_quantize}) {
     if (const Operator* found = find(definition)) return found;
   }
   return nullptr;

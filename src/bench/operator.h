@@ -10,6 +10,7 @@
 
 #include "bench/compare.h"
 #include "bench/hardware.h"
+#include "bench/worker/processor.h"
 #include "dropforge/tensor.h"
 
 namespace dropforge::bench {
@@ -26,6 +27,7 @@ class Arguments {
   [[nodiscard]] std::optional<Tensor> find(const std::string& name) const;
   [[nodiscard]] Tensor tensor(const std::string& name) const;
   [[nodiscard]] double scalar(const std::string& name) const;
+  [[nodiscard]] bool is_constant(const std::string& name) const;
 
  private:
   [[nodiscard]] const Json* look_up(const std::string& name) const;
@@ -36,13 +38,19 @@ class Arguments {
   Device device_;
 };
 
+/// Of its elements, without any gaps.
+double bytes_of(const std::optional<Tensor>& tensor);
+
 /// An operator with its arguments.
 struct Call {
   std::size_t workspace_bytes = 0;
   std::function<void(Workspace, Stream)> run;
 };
 
-/// All but `bind` take host memory.
+/// What two cores check and time in about a second.
+constexpr Cost kQuickLimit{.bytes = 60e6, .flop = 10e9};
+
+/// All but `bind` and `load` take host memory.
 struct Operator {
   /// Reads only integer inputs. Throws ArgumentError if this is no call of the operator.
   Cost (*cost)(const Arguments&);
@@ -56,6 +64,12 @@ struct Operator {
   /// Gives inputs the fills, and the call the extra tensors, that the definition lacks. May be
   /// null.
   void (*settle)(dataset::Workload&);
+  /// In place of `bind`, for an operator that repacks its constant inputs. It is called once they
+  /// hold their values, outside any timing, and the call owns what it makes of them.
+  Call (*load)(const Arguments&, Backend, Processor&) = nullptr;
+  /// In place of `tensor_cores`, for an operator with a bound of its own on float results.
+  double (*bound)(const Hardware*, Backend) = nullptr;
+  Cost quick_limit = kQuickLimit;
 };
 
 /// Null for a definition that the library does not implement.

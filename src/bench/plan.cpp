@@ -17,7 +17,6 @@ namespace {
 
 using dataset::Workload;
 
-constexpr Cost kQuickLimit{.bytes = 60e6, .flop = 10e9};
 constexpr const char* kAll = "all";
 
 bool has(const std::vector<std::string>& names, const std::string& name) {
@@ -80,11 +79,11 @@ std::vector<Entrant> entrants_of(const Task& task, const dataset::Dataset& datas
 }
 
 Cost library_cost(const Operator& op, const Job& job) {
-  // Address space only: of these pages, just those of integers are ever touched.
+  // Address space only: of these pages, just those of indices and flags are ever touched.
   Mapping memory;
   std::byte* const block = memory.reserve(job.layout.bytes());
   for (const auto& [name, array] : job.layout.arrays()) {
-    if (array.is_output() || array.codec->is_float()) continue;
+    if (array.is_output() || array.codec->is_float() || array.spec->dtype == "int8") continue;
     fill_input(*job.workload, name, array, {}, block);
   }
   try {
@@ -157,10 +156,10 @@ Plan make_plan(const dataset::Dataset& dataset, const Choice& choice, const Conf
       plan.unimplemented += list.size();
       continue;
     }
+    const Cost limit = task.op != nullptr ? task.op->quick_limit : kQuickLimit;
     for (const Workload* workload : list) {
       Job job = make_job(task, *workload);
-      if (choice.quick &&
-          (job.cost.bytes > kQuickLimit.bytes || job.cost.flop > kQuickLimit.flop)) {
+      if (choice.quick && (job.cost.bytes > limit.bytes || job.cost.flop > limit.flop)) {
         ++plan.too_slow;
       } else {
         task.jobs.push_back(std::move(job));

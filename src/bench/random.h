@@ -1,7 +1,9 @@
 // Counter-based random numbers: any draw can be had without those before it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <set>
 #include <string_view>
 
 namespace dropforge::bench {
@@ -28,5 +30,18 @@ class RandomStream {
  private:
   std::uint64_t key_;
 };
+
+/// Of 0 to `count` - 1: the first, the last, and one from each of so many equal stretches.
+inline std::set<std::int64_t> spread_picks(std::int64_t count, std::int64_t stretches,
+                                           const RandomStream& random) {
+  if (count == 0) return {};
+  std::set<std::int64_t> picks{0, count - 1};
+  stretches = std::min(stretches, count);
+  for (std::int64_t i = 0; i < stretches; ++i) {
+    const std::int64_t first = i * count / stretches;
+    picks.insert(first + random.bits(i) % ((i + 1) * count / stretches - first));
+  }
+  return picks;
+}
 
 }  // namespace dropforge::bench

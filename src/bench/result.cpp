@@ -95,8 +95,11 @@ Json trace_of(const Result& result, const Hardware& hardware) {
             {"flop", result.job->cost.flop},
             {"bytes_per_us", figure(hardware.ceilings.bytes_per_us)},
             {"fingerprint", fingerprint(result)}};
-  if (const double rate = hardware.ceilings.flop_per_us; std::isfinite(rate)) {
+  if (const double rate = hardware.ceilings.flop_rate(result.job->cost); std::isfinite(rate)) {
     ours["flop_per_us"] = rate;
+    if (result.job->cost.fp8) {
+      ours["floor_basis"] = hardware.ceilings.basis + ", with FP8 taken as twice as fast";
+    }
   }
   if (result.speedup) {
     ours["baseline"] = result.speedup->over;

@@ -27,6 +27,15 @@ const Argument* find_argument(const std::vector<Argument>& arguments, const std:
   return found == arguments.end() ? nullptr : &*found;
 }
 
+/// FlashInfer-Bench has no uint8 and no E8M0, so its int8 holds such bytes too.
+void check_quantized_dtype(const Field& fill, Random::Fill kind, const std::string& dtype) {
+  using enum Random::Fill;
+  std::string needed = dtype == "uint8" ? "uint8" : "int8";
+  if (kind == kNvfp4Scales || kind == kFp8Codes) needed = "float8_e4m3fn";
+  if (kind == kFp8Scales) needed = "float32";
+  if (dtype != needed) fill.fail("needs the dtype " + needed + ", got " + dtype);
+}
+
 class Reader {
  public:
   Reader(const Field& document, Dialect dialect, Findings& findings)
@@ -174,9 +183,12 @@ class Reader {
   void read_domain(const Field& field, Argument& input) const {
     const Element& element = *find_element(input.dtype);
     if (const auto fill = extra(field, "fill")) {
-      if (element.kind != Element::Kind::kFloat) fill->fail("needs a floating dtype");
-      input.random = parse_random(field["dropforge"]);
+      input.random = parse_random(field["dropforge"], input.dtype);
+      if (element.kind != Element::Kind::kFloat && !input.random.is_quantized()) {
+        fill->fail("needs a floating dtype");
+      }
     }
+    if (const auto constant = extra(field, "constant")) input.constant = constant->boolean();
     if (const auto range = extra(field, "range")) {
       if (!input.shape || !element.is_integer()) range->fail("needs a tensor of integers");
       const auto distinct = range->find("distinct");
@@ -200,6 +212,7 @@ class Reader {
     const Argument* input = find_argument(definition_.inputs, output.in_place);
     const std::string claim = "is written over " + output.in_place;
     if (input == nullptr || !input->shape) field.fail(claim + ", which is not an input tensor");
+    if (input->constant) field.fail(claim + ", which is constant");
     if (input->dtype != output.dtype && input->dtype != "unknown") {
       field.fail(claim + ", whose dtype is " + input->dtype);
     }
@@ -327,11 +340,13 @@ std::string parse_file_name(const Field& field) {
   return name;
 }
 
-Random parse_random(const Field& recipe) {
+Random parse_random(const Field& recipe, const std::string& dtype) {
   using enum Random::Fill;
-  Random random{static_cast<Random::Fill>(
-      recipe["fill"].one_of({"normal", "unit_rows", "sigmoid", "uniform", "log_decay"}))};
+  Random random{static_cast<Random::Fill>(recipe["fill"].one_of(
+      {"normal", "unit_rows", "sigmoid", "uniform", "log_decay", "mxfp4_codes", "mxfp4_scales",
+       "nvfp4_codes", "nvfp4_scales", "fp8_codes", "fp8_scales"}))};
   random.stated = true;
+  if (random.is_quantized()) check_quantized_dtype(recipe["fill"], random.fill, dtype);
   if (random.fill != kUniform && random.fill != kLogDecay) return random;
   random.low = recipe["low"].number();
   random.high = recipe["high"].number();

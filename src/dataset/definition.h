@@ -36,6 +36,12 @@ struct Random {
     kSigmoid,
     kUniform,
     kLogDecay,
+    kMxfp4Codes,
+    kMxfp4Scales,
+    kNvfp4Codes,
+    kNvfp4Scales,
+    kFp8Codes,
+    kFp8Scales,
     // No file names the rest. They are what `random` means to other harnesses: see bench/domain.h.
     kSoftmax,
     kFanIn,       ///< N(0, 1) over the square root of the last axis
@@ -51,6 +57,10 @@ struct Random {
   double low = 0;
   double high = 0;
   bool stated = false;  ///< A file names the fill.
+
+  [[nodiscard]] bool is_quantized() const {
+    return fill >= Fill::kMxfp4Codes && fill <= Fill::kFp8Scales;
+  }
 };
 
 /// The values that an integer input may hold: `low` <= x < `high`.
@@ -66,7 +76,8 @@ struct Argument {
   std::string dtype;                              ///< a name that find_element knows
   std::optional<std::vector<std::string>> shape;  ///< axis names or digits; none for a host scalar
   bool optional = false;                          ///< A workload may leave this input out.
-  std::string in_place;             ///< of an output: the input whose memory it is, or empty
+  bool constant = false;  ///< This input has the same values in every call, as weights do.
+  std::string in_place;   ///< of an output: the input whose memory it is, or empty
   std::vector<Expression> strides;  ///< in elements; empty if contiguous
   std::optional<IndexRange<Expression>> range;
   Random random;  ///< how to draw an input when the workload does not say
@@ -100,7 +111,7 @@ Definition parse_definition(const Field& document, Dialect dialect, Findings& fi
 /// A name that becomes one step of a path, as those of definitions, op types and authors do.
 std::string parse_file_name(const Field& field);
 
-/// The parameters of a fill other than "offsets" and "custom".
-Random parse_random(const Field& recipe);
+/// The parameters of a fill other than "offsets" and "custom", for an input of that dtype.
+Random parse_random(const Field& recipe, const std::string& dtype);
 
 }  // namespace dropforge::dataset

@@ -174,7 +174,8 @@ class Reader {
   }
 
   [[nodiscard]] TensorSpec spec_of(const Argument& argument) const {
-    TensorSpec spec{.dtype = argument.dtype, .source = argument.random};
+    TensorSpec spec{
+        .dtype = argument.dtype, .source = argument.random, .constant = argument.constant};
     for (const std::string& extent : argument.shape.value_or(std::vector<std::string>())) {
       const auto axis = workload_.axes.find(extent);
       spec.shape.push_back(axis == workload_.axes.end() ? std::stoll(extent) : axis->second);
@@ -230,6 +231,7 @@ class Reader {
     TensorSpec spec = spec_of(argument);
     if (type == kCustom || fill == "custom") {
       if (definition_.custom_inputs.empty()) input.fail("needs a custom_inputs_entrypoint");
+      if (argument.constant) input.fail("is constant, so it cannot be made anew for each trial");
       spec.source = Custom{};
     } else if (type == kSafetensors) {
       read_stored(input, spec);
@@ -238,7 +240,7 @@ class Reader {
     } else if (fill == "offsets") {
       spec.source = parse_offsets((*recipe)["lengths"], spec);
     } else if (recipe) {
-      spec.source = parse_random(*recipe);
+      spec.source = parse_random(*recipe, spec.dtype);
     }
     workload_.tensors[argument.name] = std::move(spec);
   }

@@ -48,6 +48,7 @@ struct TensorSpec {
   Shape strides = {};  ///< in elements; empty if contiguous. Stored data is always contiguous.
   std::optional<IndexRange<std::int64_t>> range = {};  ///< Random integers are drawn from it.
   std::string in_place = {};  ///< of an output: the input whose memory it is, or empty
+  bool constant = false;
 
   /// The one stored tensor, the shards, or nothing.
   [[nodiscard]] std::span<const Stored> stored() const;

@@ -148,6 +148,8 @@ def test_a_bad_line_hides_no_other(root):
         (DEFINITION, "inputs.table.dropforge", {"strides": ["-width", 1]}, "cannot be -4"),
         (DEFINITION, "inputs.table.dropforge", {"range": {}}, "needs a tensor of integers"),
         (DEFINITION, "inputs.index.dropforge", {"fill": "sigmoid"}, "needs a floating dtype"),
+        (DEFINITION, "inputs.table.dropforge", {"fill": "mxfp4_codes"}, "needs the dtype int8"),
+        (DEFINITION, "inputs.table.dropforge", {"constant": 1}, "constant: expected true or false"),
         (DEFINITION, "inputs.index.dropforge.range.high", 2, "[0, 2) is too small for 3"),
         (DEFINITION, "outputs.out.dropforge", {"in_place": "table"}, "whose shape is"),
         (DEFINITION, "outputs.out.dropforge", {"in_place": "gain"}, "not an input tensor"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 import torch
@@ -54,7 +54,12 @@ class Callee:
         for inputs, outputs in zip(self._inputs[:sets], self._outputs, strict=False):
             # Each run gets its own views, since a reference may ask for their gradients.
             views = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
-            call = partial(self._function, *views, *([] if self._setup["returns"] else outputs))
+            function = self._function
+            if self._setup.get("packs"):
+                constant = [given["constant"] for given in self._problem["inputs"]]
+                function = function(*compress(views, constant))
+                views = [x for x, packed in zip(views, constant, strict=True) if not packed]
+            call = partial(function, *views, *([] if self._setup["returns"] else outputs))
             self._calls.append(call() if self._setup.get("prepares") else call)
 
     def poison(self) -> None:

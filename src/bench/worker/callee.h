@@ -19,7 +19,8 @@ class Callee {
   /// Returns the versions of the libraries in use. The processor outlives all later calls.
   virtual Json load(const Json& solution, Processor& processor) = 0;
   virtual void bind(const Json& problem, const std::vector<std::byte*>& sets) = 0;
-  /// Lets a baseline convert the inputs of the first `sets` sets to its own conventions.
+  /// Lets a solution repack the constant inputs of the first `sets` sets, each set's apart, and a
+  /// baseline convert any of them to its own conventions.
   virtual void prepare(int sets) = 0;
   /// Spoils what earlier calls left outside the sets: a workspace, or tensors that they returned.
   virtual void poison() = 0;
