@@ -12,7 +12,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 OURS = "dropforge"
-PEERS = {"fla": "FLA", "flashinfer": "FlashInfer"}
+PEERS = {"fla": "FLA", "flashinfer": "FlashInfer", "humming": "Humming"}
+PEERS |= {"cublas-fp8": "cuBLAS FP8", "cublas-decoded": "cuBLAS, decoded"}
 OTHER_PATHS = {"dropforge-python": "Ours from Python", "dropforge-general": "Ours, general kernels"}
 VARIANTS = {OURS: "Ours", "fla": "With FLA", "stock": "Stock"}
 STAGES = {
