@@ -56,7 +56,7 @@ class LibraryCallee final : public Callee {
   Backend backend_ = Backend::kAuto;
   Processor* processor_ = nullptr;
   const Operator* op_ = nullptr;
-  Json problem_;
+  Json problem_ = Json::object();
   std::vector<std::byte*> sets_;
   std::vector<Call> calls_;
   std::shared_ptr<std::byte> workspace_;
