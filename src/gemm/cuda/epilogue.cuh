@@ -104,8 +104,8 @@ class Epilogue {
   }
 
   /// For a block's only tile. The cluster's blocks lay out their partial sums, and each then adds
-  /// up a share of them in the order of their ranks. The other warps join the cluster's two
-  /// barriers.
+  /// up a share of them in the order of their ranks. If there are several, the other warps join
+  /// the cluster's two barriers.
   __device__ __forceinline__ void combine(const typename C::Sums& sums,
                                           const Affine (&affine)[C::kSlabs]) const {
     sync_threads<kConsumers>(kConsumerBarrier);
@@ -114,10 +114,10 @@ class Epilogue {
       const int row = Seat{group_ * C::kSlabs + s, thread_}.row();
       affine[s].spill(shared_.partial, sums[s], 0, row, thread_);
     }
-    sm90::sync_cluster();
+    const int split = args_.schedule.split;
+    split == 1 ? sync_threads<kConsumers>(kConsumerBarrier) : sm90::sync_cluster();
 
     constexpr int kPerToken = C::kRows / 4;
-    const int split = args_.schedule.split;
     const int warp = (group_ * sm90::kWarpgroupSize + thread_) / kWarpSize;
     const int items = min(C::kTokens, args_.p.out.extent.rows - work_.token) * kPerToken;
 #pragma unroll 1
@@ -129,7 +129,7 @@ class Epilogue {
       store_four(args_, work_.batch, work_.token + token, work_.row + row, add_up(own, split));
     }
     __syncwarp();
-    sm90::sync_cluster();
+    if (split > 1) sm90::sync_cluster();
   }
 
  private:

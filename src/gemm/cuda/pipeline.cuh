@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, C::kShape.blocks_per_sm())
         C::Weights::prepare(args, shared, work, turn, warp - kLoaderWarp - 1, lane);
       }
     });
-    if (Shared<C>::kPersistent && schedule.split == 1) return;
+    if (schedule.split == 1) return;
     __syncwarp();
     sm90::sync_cluster();
     sm90::sync_cluster();
