@@ -174,10 +174,11 @@ def test_the_attention_baselines(tmp_path):
 def test_the_datasets_solutions(tmp_path):
     """FLA's wrappers call our copy of its signatures, which has its conventions."""
     arena = Arena(tmp_path).copy_workloads(DECODE, PREFILL)
-    stand_in = tmp_path / "site/fla/ops/gated_delta_rule.py"
-    stand_in.parent.mkdir(parents=True)
-    stand_in.write_text("from dropforge.compat.fla import *\n")
-    for folder in stand_in.parents[:2]:
+    ops = tmp_path / "site/fla/ops"
+    ops.mkdir(parents=True)
+    for module in ("gated_delta_rule", "kda"):
+        (ops / f"{module}.py").write_text("from dropforge.compat.fla import *\n")
+    for folder in (ops, ops.parent):
         (folder / "__init__.py").touch()
     paths = [str(tmp_path / "site"), arena.environment.get("PYTHONPATH", "")]
     arena.environment["PYTHONPATH"] = ":".join(filter(None, paths))
