@@ -23,6 +23,7 @@ TRACES := $(wildcard dataset/traces/dropforge)
 CHART := $(PROGRAM) report dataset --tag target --hardware 'NVIDIA H200' --solution dropforge --chart
 CPP := $(shell find include src onnxruntime tests examples wiki -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PACKAGE := pyproject.toml CMakeLists.txt $(shell find cmake include src onnxruntime python wiki -type f ! -name '*.pyc')
+TIDY := scripts/tidy.sh $(BUILD)/test $(JOBS)
 # -U looks for nvcc again, in case it has been installed since.
 CONFIGURE := cmake -S . -G Ninja -U DROPFORGE_CUDA
 
@@ -35,7 +36,10 @@ bench: setup-bench
 	  cmake --build $(BUILD)/bench --target dropforge_cli
 	$(BUILD)/bench/dropforge bench $(ARGS)
 
-test: check-format check-types check-docs test-cpp test-python test-engines check-tidy
+# The Python tests keep one core busy, so clang-tidy runs meanwhile on what they leave.
+test: check-format check-types check-docs test-cpp
+	nice $(TIDY) >$(BUILD)/tidy.log 2>&1 & $(MAKE) test-python test-engines; tests=$$?; \
+	  wait $$! || { cat $(BUILD)/tidy.log; exit 1; }; exit $$tests
 
 docs: $(PROGRAM)
 	python3 scripts/performance_page.py
@@ -48,11 +52,16 @@ format: $(VENV)/installed
 setup-bench setup-test: setup-%:
 	scripts/setup.sh $*
 
+# These two compile the library with the same flags, so the second finds it in the cache.
+$(VENV)/installed build-test: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+$(VENV)/installed build-test: export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
+
 # The tests run against the package as a user gets it. Releases of clang-format disagree on layout.
 # Only the loader of flashinfer-bench is used, which needs none of its CUDA packages.
 $(VENV)/installed: $(PACKAGE) | setup-test
 	test -x $(BIN)/pip || python3 -m venv $(VENV)
-	$(BIN)/pip install --quiet '.[test]' clang-format==14.0.6
+	$(BIN)/pip install --quiet --config-settings=cmake.define.DROPFORGE_WERROR=ON \
+	  '.[test]' clang-format==14.0.6
 	$(BIN)/pip install --quiet --no-deps flashinfer-bench==0.1.2
 	touch $@
 
@@ -90,7 +99,7 @@ check-docs: $(PROGRAM)
 	  { echo 'docs/performance.svg does not match the traces; run `make docs`' >&2; exit 1; })
 
 check-tidy: build-test
-	scripts/tidy.sh $(BUILD)/test $(JOBS)
+	$(TIDY)
 
 test-cpp: build-test
 	cd $(BUILD)/test && ctest --output-on-failure

@@ -10,7 +10,7 @@ packages=(g++ ninja-build libhwy-dev nlohmann-json3-dev libcli11-dev libssl-dev 
   libsqlite3-dev)
 command -v cmake >/dev/null || packages+=(cmake)
 if [[ $1 == test ]]; then
-  packages+=(libgtest-dev clang-tidy libomp-dev python3-dev python3-venv)
+  packages+=(ccache libgtest-dev clang-tidy libomp-dev python3-dev python3-venv)
   # Ubuntu's Chromium is a snap. Without one, the tests that need a browser are skipped.
   if grep -qsx ID=debian /etc/os-release; then packages+=(chromium chromium-driver); fi
 fi
