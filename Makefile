@@ -52,7 +52,8 @@ format: $(VENV)/installed
 setup-bench setup-test: setup-%:
 	scripts/setup.sh $*
 
-# These two compile the library with the same flags, so the second finds it in the cache.
+# These two compile the library with the same command, so the second finds it in the cache.
+$(VENV)/installed build-test: export CXX := $(CXX)
 $(VENV)/installed build-test: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 $(VENV)/installed build-test: export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 
