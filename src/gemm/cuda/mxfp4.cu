@@ -45,11 +45,7 @@ class Mxfp4 : public PackedTiles<Format::kMxfp4, uint32_t> {
 }  // namespace
 
 void launch_mxfp4(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
-  if (plan.params.a.dense.dtype == DType::kBFloat16) {
-    launch_product<Path::kMxfp4, Mxfp4<bf16>>(plan, device, card, stream);
-  } else {
-    launch_product<Path::kMxfp4, Mxfp4<fp16>>(plan, device, card, stream);
-  }
+  launch_widened<Path::kMxfp4, Mxfp4>(plan, device, card, stream);
 }
 
 }  // namespace dropforge::gemm::cuda

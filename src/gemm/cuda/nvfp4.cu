@@ -42,11 +42,7 @@ class Nvfp4 : public PackedTiles<Format::kNvfp4, uint2> {
 }  // namespace
 
 void launch_nvfp4(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
-  if (plan.params.a.dense.dtype == DType::kBFloat16) {
-    launch_product<Path::kNvfp4, Nvfp4<bf16>>(plan, device, card, stream);
-  } else {
-    launch_product<Path::kNvfp4, Nvfp4<fp16>>(plan, device, card, stream);
-  }
+  launch_widened<Path::kNvfp4, Nvfp4>(plan, device, card, stream);
 }
 
 }  // namespace dropforge::gemm::cuda

@@ -159,4 +159,14 @@ void launch_product(const Plan& plan, Device device, const DeviceFacts& card, St
   }
 }
 
+/// For a format that widens to A's own 16-bit type.
+template <Path kPath, template <class> class Weights>
+void launch_widened(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
+  if (plan.params.a.dense.dtype == DType::kBFloat16) {
+    launch_product<kPath, Weights<bf16>>(plan, device, card, stream);
+  } else {
+    launch_product<kPath, Weights<fp16>>(plan, device, card, stream);
+  }
+}
+
 }  // namespace dropforge::gemm::cuda
