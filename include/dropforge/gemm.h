@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <variant>
 
 #include "dropforge/quantized.h"
@@ -92,5 +93,10 @@ struct Args {
 std::size_t workspace_bytes(const Args& args);
 
 void multiply(const Args& args, Workspace workspace = {}, Stream stream = nullptr);
+
+/// A list of products on one device, whose M, N and K may all differ. They share the workspace, and
+/// all are checked before the first runs.
+std::size_t workspace_bytes(std::span<const Args> list);
+void multiply(std::span<const Args> list, Workspace workspace = {}, Stream stream = nullptr);
 
 }  // namespace dropforge::gemm

@@ -1,5 +1,8 @@
 #include "core/check.h"
 
+#include <algorithm>
+#include <cmath>
+#include <utility>
 #include <vector>
 
 #include "core/dtype.h"
@@ -8,6 +11,7 @@
 namespace dropforge {
 namespace {
 
+constexpr std::int64_t kMaxIndices = 1 << 30;
 constexpr std::size_t kWorkspaceAlignment = 16;
 // Far beyond any memory, and small enough that sums of byte offsets cannot overflow.
 constexpr std::int64_t kMaxReach = std::int64_t{1} << 56;
@@ -105,6 +109,41 @@ Indices Checker::indices(const char* name, const Tensor& t, std::int64_t size) c
 Indices Checker::flags(const char* name, const Tensor& t, std::int64_t size) const {
   dtype(name, t, DType::kBool);
   return vector(name, t, size);
+}
+
+SlotIds Checker::slot_ids(const char* name, const Tensor& t) const {
+  if (t.dtype != DType::kInt32 && t.dtype != DType::kInt64) {
+    fail(name, "dtype int32 or int64", dtype_name(t.dtype));
+  }
+  view(name, t);
+  if (t.rank != 2) fail(name, "a matrix", describe(shape_of(t)));
+  const auto [tokens, top_k] = std::pair(t.shape[0], t.shape[1]);
+  if (tokens > kMaxIndices || top_k > kMaxIndices || tokens * top_k > kMaxIndices) {
+    fail(name, "at most 2^30 elements", describe(shape_of(t)));
+  }
+  return {{t.data, 1, t.dtype},
+          t.strides[0],
+          t.strides[1],
+          Divisor(std::max(static_cast<int>(top_k), 1))};
+}
+
+LocalExperts Checker::local_experts(int count, const std::optional<Tensor>& map, int first) const {
+  range("first_expert", first, 0, kMaxIndices);
+  if (!map) return {.count = count, .first = first, .ids = count};
+  if (first != 0) fail("first_expert", "0, as there is an expert_map", std::to_string(first));
+  const std::int64_t ids = map->shape[0];
+  range("expert_map", ids, 1, kMaxIndices, " elements");
+  return {.count = count, .map = indices("expert_map", *map, ids), .ids = static_cast<int>(ids)};
+}
+
+void Checker::range(const char* name, std::int64_t value, std::int64_t low, std::int64_t high,
+                    const char* unit) const {
+  if (value >= low && value <= high) return;
+  fail(name, std::to_string(low) + " to " + std::to_string(high) + unit, std::to_string(value));
+}
+
+void Checker::finite(const char* name, float value) const {
+  if (!std::isfinite(value)) fail(name, "a finite number", std::to_string(value));
 }
 
 void Checker::dtype(const char* name, const Tensor& t, DType expected) const {

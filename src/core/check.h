@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <string>
 
+#include "core/choices.h"
 #include "core/indices.h"
 #include "dropforge/tensor.h"
 
@@ -41,6 +43,15 @@ class Checker {
   /// A vector of `size` bools.
   [[nodiscard]] Indices flags(const char* name, const Tensor& t, std::int64_t size) const;
 
+  /// A matrix of at most 2^30 int32 or int64 elements.
+  [[nodiscard]] SlotIds slot_ids(const char* name, const Tensor& t) const;
+  /// The arguments `expert_map` and `first_expert`, for `count` experts on this device.
+  [[nodiscard]] LocalExperts local_experts(int count, const std::optional<Tensor>& map,
+                                           int first) const;
+
+  void range(const char* name, std::int64_t value, std::int64_t low, std::int64_t high,
+             const char* unit = "") const;
+  void finite(const char* name, float value) const;
   void dtype(const char* name, const Tensor& t, DType expected) const;
   /// The shape is `leading` and then `trailing`.
   void shape(const char* name, const Tensor& t, Extents leading,

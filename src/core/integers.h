@@ -17,7 +17,8 @@ DROPFORGE_HOST_DEVICE constexpr Integer ceil_div(Integer x, Integer y) {
 /// 100 cycles.
 class Divisor {
  public:
-  constexpr explicit Divisor(int value = 1)
+  constexpr Divisor() : Divisor(1) {}
+  constexpr explicit Divisor(int value)
       : value_(value),
         shift_(31 + std::bit_width<unsigned>(value - 1)),
         factor_(((std::uint64_t{1} << shift_) - 1) / value + 1) {}

@@ -7,3 +7,4 @@ if(DROPFORGE_CUDA)
 endif()
 
 add_subdirectory(convert)
+add_subdirectory(grouped)

@@ -9,29 +9,23 @@ namespace {
 
 using std::to_string;
 
-const Tensor& leader_of(const Args& args) {
-  const auto* quantized = std::get_if<Quantized>(&args.a);
-  return quantized != nullptr ? quantized->codes : std::get<Tensor>(args.a);
-}
-
-Activations check_activations(const Checker& check, const Args& args) {
-  if (args.quantize > Quantize::kFp8Per128) {
-    check.fail("quantize", "a known choice",
-               "number " + to_string(static_cast<int>(args.quantize)));
+Activations check_activations(const Checker& check, const Input& input, Quantize quantize) {
+  if (quantize > Quantize::kFp8Per128) {
+    check.fail("quantize", "a known choice", "number " + to_string(static_cast<int>(quantize)));
   }
-  if (const auto* quantized = std::get_if<Quantized>(&args.a)) {
-    if (args.quantize != Quantize::kNone) {
+  if (const auto* quantized = std::get_if<Quantized>(&input)) {
+    if (quantize != Quantize::kNone) {
       check.fail("quantize", "none, as a is quantised already", "a format");
     }
     return {.is_quantized = true, .quantized = check_quantized(check, "a", *quantized, Use::kRead)};
   }
-  const Tensor& a = std::get<Tensor>(args.a);
+  const Tensor& a = std::get<Tensor>(input);
   if (a.dtype != DType::kBFloat16 && a.dtype != DType::kFloat16) {
     check.fail("a", "dtype bfloat16 or float16", dtype_name(a.dtype));
   }
   const Dense dense = check_dense(check, "a", a, Use::kRead);
   constexpr int kBlock = tiles::block_size(Format::kMxfp4);
-  if (args.quantize == Quantize::kMxfp4 && dense.extent.columns % kBlock != 0) {
+  if (quantize == Quantize::kMxfp4 && dense.extent.columns % kBlock != 0) {
     check.fail("a", "a K that cuts no scale block of MXFP4, which is a multiple of 32",
                "K = " + to_string(dense.extent.columns));
   }
@@ -54,6 +48,34 @@ void check_suits_packing(const Checker& check, const Call& call) {
   }
 }
 
+}  // namespace
+
+const Tensor& leader_of(const Input& a) {
+  const auto* quantized = std::get_if<Quantized>(&a);
+  return quantized != nullptr ? quantized->codes : std::get<Tensor>(a);
+}
+
+Call start_call(const Checker& check, const Input& a, Quantize quantize, Backend backend) {
+  return {.params = {.a = check_activations(check, a, quantize)},
+          .quantize = quantize,
+          .backend = backend,
+          .device = leader_of(a).device};
+}
+
+void add_weights(const Checker& check, const Packed& b, Call& call) {
+  call.params.b = check_packed(check, "b", b);
+  call.packing = b.packing;
+  check_suits_packing(check, call);
+}
+
+void add_weights(const Checker& check, const Quantized& b, Call& call) {
+  call.params.b = check_quantized(check, "b", b, Use::kRead);
+}
+
+void check_pairs(const Checker& check, int rows) {
+  if (rows % 2 != 0) check.fail("b", "an even number of rows for a gated pair", to_string(rows));
+}
+
 Dense check_bias(const Checker& check, const Tensor& bias, Extent b, bool batched) {
   check.floats("bias", bias);
   if (batched && bias.rank == 2) {
@@ -67,22 +89,13 @@ Dense check_bias(const Checker& check, const Tensor& bias, Extent b, bool batche
           {.batch = bias.rank == 2 ? bias.strides[0] : 0, .column = bias.strides[bias.rank - 1]}};
 }
 
-}  // namespace
-
 Call validate(const Args& args) {
-  const Tensor& leader = leader_of(args);
+  const Tensor& leader = leader_of(args.a);
   const Checker check = checker_for(kMultiplyName, "a", leader);
-  Call call{.quantize = args.quantize, .backend = args.backend, .device = leader.device};
-  Params& p = call.params;
-  p.a = check_activations(check, args);
-  if (const auto* packed = std::get_if<Packed>(&args.b)) {
-    p.b = check_packed(check, "b", *packed);
-    call.packing = packed->packing;
-    check_suits_packing(check, call);
-  } else {
-    p.b = check_quantized(check, "b", std::get<Quantized>(args.b), Use::kRead);
-  }
+  Call call = start_call(check, args.a, args.quantize, args.backend);
+  std::visit([&](const auto& b) { add_weights(check, b, call); }, args.b);
 
+  Params& p = call.params;
   const Extent a = p.a.extent();
   const Extent b = p.b.extent;
   const bool batched = leader.rank == 3;
@@ -91,9 +104,7 @@ Call validate(const Args& args) {
     check.fail("a", "shape " + describe({b.batch, a.rows, b.columns}, show_batch) + ", to suit b",
                describe(a, batched));
   }
-  if (args.gated && b.rows % 2 != 0) {
-    check.fail("b", "an even number of rows for a gated pair", to_string(b.rows));
-  }
+  if (args.gated) check_pairs(check, b.rows);
   p.gated = args.gated;
   p.out = check_dense(check, "out", args.out, Use::kWrite);
   check.shape("out", args.out, shape_of(leader).first(leader.rank - 1),

@@ -1,10 +1,13 @@
 // The product's entry points: validate, plan, bring A into the form that the plan needs, launch.
 #include "gemm/multiply.h"
 
+#include <algorithm>
 #include <optional>
+#include <string>
 
 #include "core/check.h"
 #include "core/device.h"
+#include "dropforge/error.h"
 #include "dropforge/gemm.h"
 #include "gemm/args.h"
 #include "gemm/convert.h"
@@ -17,12 +20,32 @@ namespace {
 // Where this is false the CUDA backend is not linked, and device_facts throws.
 constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
 
+void launch_product(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
+  if constexpr (kHasCuda) {
+    switch (plan.path) {
+      case Path::kGeneral:
+      case Path::kPlain:
+        return cuda::launch_general(plan.params, Grouping::whole(plan.params.out.extent), card,
+                                    stream);
+      case Path::kMxfp4: return cuda::launch_mxfp4(plan, device, card, stream);
+      case Path::kNvfp4: return cuda::launch_nvfp4(plan, device, card, stream);
+      case Path::kAiter: return cuda::launch_aiter(plan, device, card, stream);
+      case Path::kFolded:
+      case Path::kFp8: return cuda::launch_fp8(plan, device, card, stream);
+      case Path::kUpright: return cuda::launch_upright(plan, device, card, stream);
+    }
+  }
+}
+
+}  // namespace
+
 const DeviceFacts* card_of(Device device) {
   return device.kind == Device::Kind::kCpu ? nullptr : &device_facts(device.index);
 }
 
 void stage_activations(const Call& call, const Plan& plan, Stream stream) {
   const Activations& a = call.params.a;
+  if (is_empty(a.extent())) return;
   if (plan.quantized_a) {
     const Rule rule = call.quantize == Quantize::kMxfp4 ? Rule::kEven : Rule::kFree;
     run_quantize(a.dense, *plan.quantized_a, rule, call.device, stream);
@@ -37,28 +60,12 @@ void stage_activations(const Call& call, const Plan& plan, Stream stream) {
   run_dequantize(codes, *plan.dense_a, call.device, stream);
 }
 
-void launch_product(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
-  if constexpr (kHasCuda) {
-    switch (plan.path) {
-      case Path::kGeneral: return cuda::launch_general(plan.params, card, stream);
-      case Path::kMxfp4: return cuda::launch_mxfp4(plan, device, card, stream);
-      case Path::kNvfp4: return cuda::launch_nvfp4(plan, device, card, stream);
-      case Path::kAiter: return cuda::launch_aiter(plan, device, card, stream);
-      case Path::kFolded:
-      case Path::kFp8: return cuda::launch_fp8(plan, device, card, stream);
-      case Path::kUpright: return cuda::launch_upright(plan, device, card, stream);
-    }
-  }
-}
-
-}  // namespace
-
 void run(const Call& call, const Plan& plan, Stream stream) {
   const DeviceFacts* card = card_of(call.device);
   std::optional<DeviceGuard> guard;
   if (card != nullptr) guard.emplace(call.device.index);
-  if (!is_empty(call.params.a.extent())) stage_activations(call, plan, stream);
-  if (card == nullptr) return run_reference(plan.params);
+  stage_activations(call, plan, stream);
+  if (card == nullptr) return run_reference(plan.params, Grouping::whole(plan.params.out.extent));
   launch_product(plan, call.device, *card, stream);
   if (!plan.tail) return;
   Plan rest = plan;
@@ -77,6 +84,24 @@ void multiply(const Args& args, Workspace workspace, Stream stream) {
   const Plan plan = make_plan(call, card_of(call.device), workspace.data);
   Checker(kMultiplyName, call.device).workspace(workspace, plan.workspace_bytes);
   run(call, plan, stream);
+}
+
+std::size_t workspace_bytes(std::span<const Args> list) {
+  std::size_t most = 0;
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    try {
+      Checker(kMultiplyName, leader_of(list[0].a).device).view("a", leader_of(list[i].a));
+      most = std::max(most, workspace_bytes(list[i]));
+    } catch (const ArgumentError& error) {
+      throw ArgumentError(error.what() + (" (in product " + std::to_string(i) + ")"));
+    }
+  }
+  return most;
+}
+
+void multiply(std::span<const Args> list, Workspace workspace, Stream stream) {
+  Checker(kMultiplyName, {}).workspace(workspace, workspace_bytes(list));
+  for (const Args& args : list) multiply(args, workspace, stream);
 }
 
 }  // namespace dropforge::gemm

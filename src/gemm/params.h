@@ -1,7 +1,6 @@
 // A validated product, as every backend takes it.
 #pragma once
 
-#include <cmath>
 #include <optional>
 
 #include "dropforge/gemm.h"
@@ -25,9 +24,12 @@ struct Activations {
 struct Params {
   Activations a;
   Matrix b;
+  Dense plain_b;  ///< 16-bit weights, if it has data. Then `b` has only an extent.
   Dense out;
   Dense bias;  ///< one row; its data may be null
   bool gated = false;
+
+  [[nodiscard]] constexpr bool has_plain_b() const { return plain_b.data != nullptr; }
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE float bias_of(int l, int row) const {
     return bias.data == nullptr ? 0.0F : bias.value(l, 0, row);
@@ -42,10 +44,5 @@ struct Call {
   Backend backend = Backend::kAuto;
   Device device;
 };
-
-template <class Real>
-DROPFORGE_HOST_DEVICE Real gated_product(Real gate, Real up) {
-  return gate / (1 + std::exp(-gate)) * up;
-}
 
 }  // namespace dropforge::gemm

@@ -15,7 +15,7 @@ constexpr std::int64_t kMaxTiles = 1 << 26;
 /// The same for TMA's place in aiter's layout, which has 2 words for each column.
 constexpr int kMaxAiterColumns = 1 << 29;
 
-bool suits_tma(const void* data, int element_bytes, Extent extent, Strides strides) {
+bool is_aligned(const void* data, int element_bytes, Extent extent, Strides strides) {
   const auto steps_well = [&](int size, std::int64_t stride) {
     const std::int64_t bytes = stride * element_bytes;
     return size == 1 || (bytes > 0 && bytes % kTmaAlignment == 0 && bytes < kTmaMaxStride);
@@ -25,10 +25,10 @@ bool suits_tma(const void* data, int element_bytes, Extent extent, Strides strid
          steps_well(extent.batch, strides.batch);
 }
 
-/// FP8 tensor cores take codes by TMA, and one scale for each step.
-bool suits_fp8_cores(const Matrix& m) {
-  return m.format == Format::kFp8 && suits_tma(m.codes, 1, m.extent, m.code_strides) &&
-         (m.block_columns % kStep == 0 || m.block_columns >= m.extent.columns);
+/// FP8 tensor cores take codes in pieces of 16 bytes, and one scale for each `span` columns.
+bool suits_fp8_cores(const Matrix& m, int span) {
+  return m.format == Format::kFp8 && is_aligned(m.codes, 1, m.extent, m.code_strides) &&
+         (m.block_columns % span == 0 || m.block_columns >= m.extent.columns);
 }
 
 /// One multiplication widens an MXFP4 code only up to the scale byte 128.
@@ -38,32 +38,6 @@ int shift_of(const Packing& packing) { return std::max(packing.highest_scale - 1
 bool survives_shift(const Packing& packing, bool float16) {
   const int shift = shift_of(packing);
   return shift == 0 || packing.lowest_scale - shift >= (float16 ? 104 : 64);
-}
-
-Path choose_path(const Call& call) {
-  const Activations& a = call.params.a;
-  const Matrix& b = call.params.b;
-  const bool fp8_a =
-      a.is_quantized ? suits_fp8_cores(a.quantized) : call.quantize >= Quantize::kFp8PerToken;
-  if (b.format == Format::kFp8) {
-    const bool one_scale = b.block_rows % tiles::kSide == 0 || b.block_rows >= b.extent.rows;
-    return fp8_a && one_scale && suits_fp8_cores(b) ? Path::kFp8 : Path::kGeneral;
-  }
-  if (b.order == Order::kAiter) {
-    const Extent as_bytes{b.extent.batch, 1, 1};
-    const bool mapped = suits_tma(b.codes, 1, as_bytes, b.code_strides) &&
-                        suits_tma(b.scales, 1, as_bytes, b.scale_strides);
-    const bool mxfp4_a =
-        a.is_quantized ? a.quantized.format == Format::kMxfp4 : call.quantize == Quantize::kMxfp4;
-    return mapped && mxfp4_a && b.extent.columns <= kMaxAiterColumns ? Path::kAiter
-                                                                     : Path::kGeneral;
-  }
-  if (!call.packing || call.packing->has_nan) return Path::kGeneral;
-  if (call.packing->folded) return fp8_a ? Path::kFolded : Path::kGeneral;
-  if (b.format == Format::kNvfp4) return Path::kNvfp4;
-  const bool float16 =
-      !a.is_quantized && call.quantize == Quantize::kNone && a.dense.dtype == DType::kFloat16;
-  return survives_shift(*call.packing, float16) ? Path::kMxfp4 : Path::kGeneral;
 }
 
 Matrix carve_quantized(Quantize how, Extent extent, Carver& carver) {
@@ -84,8 +58,6 @@ Dense carve_dense(DType dtype, Extent extent, Carver& carver) {
   const Strides strides{extent.rows * row, row, 1};
   return {carver.take<std::uint16_t>(extent.batch * strides.batch), dtype, extent, strides};
 }
-
-bool suits_tma(const Dense& a) { return suits_tma(a.data, 2, a.extent, a.strides); }
 
 bool takes_wide_stores(const Params& p) {
   const Dense& out = p.out;
@@ -111,27 +83,55 @@ bool suits_upright(const Params& p) {
          p.out.extent.columns % (kTmaAlignment / 2) == 0;
 }
 
-bool may_use_hopper(const Call& call, const DeviceFacts* card) {
-  const Extent b = call.params.b.extent;
-  const int tokens = call.params.a.extent().rows;
-  return card != nullptr && card->compute_capability == 90 && call.backend == Backend::kAuto &&
-         b.columns > 0 && count_tiles(kTileShapes[0], tokens, b) <= kMaxTiles;
-}
-
 }  // namespace
 
-Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
-  Plan plan{.params = call.params};
-  if (is_empty(call.params.out.extent)) return plan;
-  if (may_use_hopper(call, card)) plan.path = choose_path(call);
+bool suits_tma(const Dense& a) { return is_aligned(a.data, 2, a.extent, a.strides); }
 
-  // kAiter quantises what it is given. That leaves an A which was staged as MXFP4 as it is.
+bool may_use_hopper(const Call& call, const DeviceFacts* card) {
+  return card != nullptr && card->compute_capability == 90 && call.backend == Backend::kAuto &&
+         call.params.b.extent.columns > 0;
+}
+
+Path choose_path(const Call& call, Reach reach) {
+  const Activations& a = call.params.a;
+  const Matrix& b = call.params.b;
+  if (call.params.has_plain_b()) {
+    return suits_tma(call.params.plain_b) ? Path::kPlain : Path::kGeneral;
+  }
+  const auto fp8_a = [&](int span) {
+    return a.is_quantized ? suits_fp8_cores(a.quantized, span)
+                          : call.quantize >= Quantize::kFp8PerToken;
+  };
+  if (b.format == Format::kFp8) {
+    const bool one_scale = b.block_rows % tiles::kSide == 0 || b.block_rows >= b.extent.rows ||
+                           (reach.row_scales && b.blocks_per_row() == 1);
+    return fp8_a(kStep) && one_scale && suits_fp8_cores(b, kStep) ? Path::kFp8 : Path::kGeneral;
+  }
+  if (b.order == Order::kAiter) {
+    const Extent as_bytes{b.extent.batch, 1, 1};
+    const bool mapped = is_aligned(b.codes, 1, as_bytes, b.code_strides) &&
+                        is_aligned(b.scales, 1, as_bytes, b.scale_strides);
+    const bool mxfp4_a =
+        a.is_quantized ? a.quantized.format == Format::kMxfp4 : call.quantize == Quantize::kMxfp4;
+    return mapped && mxfp4_a && b.extent.columns <= kMaxAiterColumns ? Path::kAiter
+                                                                     : Path::kGeneral;
+  }
+  if (!call.packing || call.packing->has_nan) return Path::kGeneral;
+  if (call.packing->folded) return fp8_a(reach.folded_span) ? Path::kFolded : Path::kGeneral;
+  if (b.format == Format::kNvfp4) return Path::kNvfp4;
+  const bool float16 =
+      !a.is_quantized && call.quantize == Quantize::kNone && a.dense.dtype == DType::kFloat16;
+  return survives_shift(*call.packing, float16) ? Path::kMxfp4 : Path::kGeneral;
+}
+
+Plan plan_operands(const Call& call, Path path, bool kernel_quantizes, void* workspace) {
+  Plan plan{.path = path, .params = call.params, .wide_stores = takes_wide_stores(call.params)};
+  if (path == Path::kMxfp4) plan.shift = shift_of(*call.packing);
   const Activations& given = call.params.a;
   const bool as_given = !given.is_quantized && suits_tma(given.dense);
-  const bool fused = plan.path == Path::kAiter && as_given && given.dense.dtype == DType::kBFloat16;
-  const bool quantizes = call.quantize != Quantize::kNone && !fused;
-  const bool widens = plan.path >= Path::kMxfp4 && plan.path <= Path::kAiter;
-  const bool writes_out = widens && (quantizes || !as_given);
+  const bool quantizes = call.quantize != Quantize::kNone && !kernel_quantizes;
+  const bool in_16_bits = path >= Path::kPlain && path <= Path::kAiter;
+  const bool writes_out = in_16_bits && (quantizes || !as_given);
 
   const auto lay_out = [&](void* start) {
     Carver carver(start);
@@ -149,12 +149,22 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   };
   plan.workspace_bytes = lay_out(nullptr);
   if (plan.workspace_bytes != 0) lay_out(workspace);
+  return plan;
+}
 
-  if (plan.path == Path::kGeneral) return plan;
-  if (plan.path == Path::kMxfp4) plan.shift = shift_of(*call.packing);
-  plan.wide_stores = takes_wide_stores(call.params);
+Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
+  if (is_empty(call.params.out.extent)) return {.params = call.params};
+  const Activations& a = call.params.a;
   const Extent b = call.params.b.extent;
-  const int tokens = given.extent().rows;
+  const int tokens = a.extent().rows;
+  const bool fits = count_tiles(kTileShapes[0], tokens, b) <= kMaxTiles;
+  const Path path = fits && may_use_hopper(call, card) ? choose_path(call, {}) : Path::kGeneral;
+  // kAiter quantises what it is given. That leaves an A which was staged as MXFP4 as it is.
+  const bool fused = path == Path::kAiter && !a.is_quantized && suits_tma(a.dense) &&
+                     a.dense.dtype == DType::kBFloat16;
+  Plan plan = plan_operands(call, path, fused, workspace);
+  if (path == Path::kGeneral) return plan;
+
   Choice choice = choose_schedule(plan.path, tokens, b, card->multiprocessors);
   if (plan.path == Path::kFp8 && suits_upright(plan.params)) {
     const Choice upright = choose_schedule(Path::kUpright, b.rows, {b.batch, tokens, b.columns},

@@ -14,6 +14,7 @@ namespace dropforge::gemm {
 /// All but the first are Hopper's, by how they treat the weights.
 enum class Path : std::uint8_t {
   kGeneral,
+  kPlain,    ///< 16-bit, which only the grouped product takes
   kMxfp4,    ///< packed, widened to 16 bits
   kNvfp4,    ///< the same
   kAiter,    ///< as aiter holds them, widened to bfloat16; the kernel quantises A
@@ -39,6 +40,20 @@ struct Plan {
 
 /// `card` is null on the CPU. The workspace's address changes nothing but the addresses in it.
 Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace = nullptr);
+
+// Its parts, which the grouped product shares.
+
+/// The finest scales that a kernel takes on FP8 tensor cores.
+struct Reach {
+  int folded_span = kStep;  ///< A's columns to a scale, with MXFP4 weights
+  bool row_scales = false;  ///< FP8 weights with one for each row
+};
+
+bool may_use_hopper(const Call& call, const DeviceFacts* card);
+bool suits_tma(const Dense& a);
+Path choose_path(const Call& call, Reach reach);
+/// All of a plan but its schedule.
+Plan plan_operands(const Call& call, Path path, bool kernel_quantizes, void* workspace);
 
 /// Whether the kernel is built in this shape.
 constexpr bool has_instance(Path path, TileShape shape) {

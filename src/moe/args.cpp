@@ -1,7 +1,6 @@
 #include "moe/args.h"
 
 #include <bit>
-#include <cmath>
 #include <string>
 
 #include "core/check.h"
@@ -17,31 +16,6 @@ constexpr int kMaxBlockSize = 1 << 16;
 /// Of tokens, slots and sorted entries, so that kernels count them in an int.
 constexpr int kMaxCount = 1 << 30;
 
-void check_range(const Checker& check, const char* name, std::int64_t value, std::int64_t low,
-                 std::int64_t high, const char* unit = "") {
-  if (value >= low && value <= high) return;
-  check.fail(name, to_string(low) + " to " + to_string(high) + unit, to_string(value));
-}
-
-void check_finite(const Checker& check, const char* name, float value) {
-  if (!std::isfinite(value)) check.fail(name, "a finite number", to_string(value));
-}
-
-Table check_table(const Checker& check, const char* name, const Tensor& t, int rank) {
-  check.view(name, t);
-  if (t.rank != rank) check.fail(name, rank == 1 ? "a vector" : "a matrix", describe(shape_of(t)));
-  const std::int64_t rows = rank == 1 ? 1 : t.shape[0];
-  const std::int64_t columns = t.shape[rank - 1];
-  check_range(check, name, rows, 0, kMaxCount, " rows");
-  check_range(check, name, columns, 0, kMaxCount, rank == 1 ? " elements" : " columns");
-  // Strides that are never stepped along may be anything, so they become those of one run.
-  Table table{t.data, t.dtype, static_cast<int>(rows), static_cast<int>(columns)};
-  if (is_empty(t)) return table;
-  table.column_stride = columns > 1 ? t.strides[rank - 1] : rows > 1 ? t.strides[0] : 1;
-  table.row_stride = rows > 1 ? t.strides[0] : columns * table.column_stride;
-  return table;
-}
-
 Table check_output(const Checker& check, const char* name, const Tensor& t, int rank, DType dtype) {
   const Table table = check_table(check, name, t, rank);
   check.dtype(name, t, dtype);
@@ -50,7 +24,7 @@ Table check_output(const Checker& check, const char* name, const Tensor& t, int 
 }
 
 void check_groups(const Checker& check, const RouteArgs& args, int experts) {
-  check_range(check, "groups", args.groups, 1, kMaxGroups);
+  check.range("groups", args.groups, 1, kMaxGroups);
   if (experts % args.groups != 0) {
     check.fail("groups", "a divisor of the " + to_string(experts) + " experts",
                to_string(args.groups));
@@ -60,10 +34,25 @@ void check_groups(const Checker& check, const RouteArgs& args, int experts) {
     check.fail("groups", "a power of two, for as many as " + to_string(experts) + " experts",
                to_string(args.groups));
   }
-  check_range(check, "top_groups", args.top_groups, 1, args.groups);
+  check.range("top_groups", args.top_groups, 1, args.groups);
 }
 
 }  // namespace
+
+Table check_table(const Checker& check, const char* name, const Tensor& t, int rank) {
+  check.view(name, t);
+  if (t.rank != rank) check.fail(name, rank == 1 ? "a vector" : "a matrix", describe(shape_of(t)));
+  const std::int64_t rows = rank == 1 ? 1 : t.shape[0];
+  const std::int64_t columns = t.shape[rank - 1];
+  check.range(name, rows, 0, kMaxCount, " rows");
+  check.range(name, columns, 0, kMaxCount, rank == 1 ? " elements" : " columns");
+  // Strides that are never stepped along may be anything, so they become those of one run.
+  Table table{t.data, t.dtype, static_cast<int>(rows), static_cast<int>(columns)};
+  if (is_empty(t)) return table;
+  table.column_stride = columns > 1 ? t.strides[rank - 1] : rows > 1 ? t.strides[0] : 1;
+  table.row_stride = rows > 1 ? t.strides[0] : columns * table.column_stride;
+  return table;
+}
 
 RouteParams validate_route(const RouteArgs& args) {
   const Checker check = checker_for("moe.route", "logits", args.logits);
@@ -79,21 +68,20 @@ RouteParams validate_route(const RouteArgs& args) {
                 .shared_weight = args.shared_weight.value_or(0.0F)};
   const int tokens = p.logits.rows;
   const int experts = p.logits.columns;
-  check_range(check, "logits", experts, 1, kMaxExperts, " experts");
+  check.range("logits", experts, 1, kMaxExperts, " experts");
   check.shape("ids", args.ids, {}, {tokens, p.ids.columns});
   check.shape("weights", args.weights, {}, {tokens, p.ids.columns});
-  check_range(check, "score", static_cast<int>(args.score), 0,
-              static_cast<int>(Score::kSqrtSoftplus));
+  check.range("score", static_cast<int>(args.score), 0, static_cast<int>(Score::kSqrtSoftplus));
   check_groups(check, args, experts);
-  check_finite(check, "scale", p.scale);
-  check_finite(check, "shared_weight", p.shared_weight);
+  check.finite("scale", p.scale);
+  check.finite("shared_weight", p.shared_weight);
 
   const int shared = args.shared_weight ? 1 : 0;
   p.group_size = experts / p.groups;
   p.top_k = p.ids.columns - shared;
-  check_range(check, "top_k", p.top_k, 1, p.top_groups * p.group_size,
+  check.range("top_k", p.top_k, 1, p.top_groups * p.group_size,
               p.groups > 1 ? ", the experts of top_groups" : ", the experts");
-  check_range(check, "top_k", p.top_k, 1, kMaxChoices - shared,
+  check.range("top_k", p.top_k, 1, kMaxChoices - shared,
               shared != 0 ? ", beside the shared expert" : "");
   if (args.bias) {
     check.floats("bias", *args.bias);
@@ -107,8 +95,8 @@ RouteParams validate_route(const RouteArgs& args) {
 AlignParams validate_align(const char* op, const Tensor& ids, const Alignment& out,
                            int least_experts) {
   const Checker check = checker_for(op, "ids", ids);
-  check_range(check, "experts", out.experts, least_experts, kMaxExperts + 1);
-  check_range(check, "block_size", out.block_size, 1, kMaxBlockSize);
+  check.range("experts", out.experts, least_experts, kMaxExperts + 1);
+  check.range("block_size", out.block_size, 1, kMaxBlockSize);
   AlignParams p{
       .ids = check_table(check, "ids", ids, 2),
       .slots = check_output(check, "slots", out.slots, 1, DType::kInt32),
@@ -123,9 +111,9 @@ AlignParams validate_align(const char* op, const Tensor& ids, const Alignment& o
   check.shape("total", out.total, {}, {1});
   const std::int64_t capacity =
       aligned_capacity(std::int64_t{p.ids.rows} * p.ids.columns, p.experts, p.block_size);
-  check_range(check, "ids", capacity, 0, kMaxCount, " slots, with their padding");
-  check_range(check, "slots", p.slots.columns, capacity, kMaxCount, " elements");
-  check_range(check, "block_experts", p.block_experts.columns, capacity / p.block_size, kMaxCount,
+  check.range("ids", capacity, 0, kMaxCount, " slots, with their padding");
+  check.range("slots", p.slots.columns, capacity, kMaxCount, " elements");
+  check.range("block_experts", p.block_experts.columns, capacity / p.block_size, kMaxCount,
               " elements");
   if (out.kept) {
     p.kept = check_output(check, "kept", *out.kept, 1, DType::kInt32);

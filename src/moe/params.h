@@ -3,13 +3,13 @@
 
 #include <cstdint>
 
+#include "core/choices.h"
 #include "core/host_device.h"
 #include "core/indices.h"
 #include "dropforge/moe.h"
 
 namespace dropforge::moe {
 
-constexpr int kNoExpert = -1;
 constexpr float kLeastSum = 1e-20F;  ///< added to the weights' sum
 
 /// A matrix, or a vector as its one row.

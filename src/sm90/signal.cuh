@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "sm90/tile.cuh"
+
 namespace dropforge::sm90 {
 
 /// Polls until `ready`. A debug build traps rather than hang the card.
@@ -46,6 +48,13 @@ class Signal {
 
   /// Each thread arrives for itself, which lets compute-sanitizer follow the hand-over.
   __device__ void arrive(uint32_t step) { cuda::ptx::mbarrier_arrive(barrier(step)); }
+
+  /// Arrives once this thread's earlier `gather` copies have landed.
+  __device__ void arrive_after_gathers(uint32_t step) {
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier(step)))
+        : "memory");
+  }
 
   /// Arrives, and makes the step also wait for `bytes` from TMA.
   __device__ void arrive_expecting(uint32_t step, uint32_t bytes) {

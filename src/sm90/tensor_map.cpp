@@ -25,7 +25,8 @@ using ByteStrides = std::array<cuuint64_t, 4>;
 CUtensorMap encode(void* data, int element_bytes, const Sizes& sizes, const ByteStrides& strides,
                    Box copied = {}) {
   static const auto encoder = find_encoder();
-  const std::array<cuuint32_t, 5> box{copied.row_bytes / element_bytes, copied.rows, 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{copied.row_bytes / element_bytes, copied.rows, copied.layers,
+                                      1, 1};
   const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
   const auto type = element_bytes == 4   ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                     : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16

@@ -14,6 +14,7 @@ namespace dropforge::sm90 {
 struct Box {
   unsigned rows = 64;
   unsigned row_bytes = 128;
+  unsigned layers = 1;  ///< along the third axis
 };
 
 /// A map of a tensor with four axes, innermost first. The second is the tile's rows.

@@ -9,6 +9,15 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// A kernel's dynamic shared memory. The shuffle hides where the address came from: in a cluster it
+/// takes a slow special register to find, and the compiler would do that again in every step.
+template <class Shared>
+__device__ __forceinline__ Shared& dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  return *static_cast<Shared*>(
+      __cvta_shared_to_generic(__shfl_sync(~0U, shared_address(memory), 0)));
+}
+
 /// 64 x 64 elements of 16 bits. A row's eight 16-byte pieces are permuted by the row's number
 /// (the 128-byte swizzle), so that reading down a column meets no bank conflict.
 struct alignas(1024) Tile {
@@ -52,6 +61,13 @@ struct alignas(1024) Rows {
     return pieces[row][i ^ row % 8];
   }
 };
+
+/// Starts to copy the first `bytes` of an aligned piece from global memory. The rest becomes zero.
+__device__ __forceinline__ void gather(uint4& to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&to)),
+               "l"(from), "r"(bytes)
+               : "memory");
+}
 
 // A warp moves a 16 x 16 block between shared memory and the four words of a wgmma A operand.
 

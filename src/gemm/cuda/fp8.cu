@@ -5,10 +5,10 @@
 
 #include <cuda_fp8.h>
 
+#include "gemm/cuda/direct.cuh"
+#include "gemm/cuda/folded.cuh"
 #include "gemm/cuda/kernels.h"
-#include "gemm/cuda/packed.cuh"
 #include "gemm/cuda/pipeline.cuh"
-#include "gemm/cuda/widen.cuh"
 
 namespace dropforge::gemm::cuda {
 namespace {
@@ -100,17 +100,7 @@ struct StepScales {
   }
 };
 
-class Fp8 : public StepScales<true> {
- public:
-  using Panel = sm90::Rows<kPanelRows>;
-
-  struct Operand {
-    uint64_t descriptor;
-
-    __device__ void pin() const {}
-    __device__ uint64_t slice(int i) const { return descriptor + i * sm90::kNextSlice; }
-  };
-
+struct Fp8 : Direct, StepScales<true> {
   static void map(Arguments& args) { args.panels = map_codes(args.p.b, {kPanelRows}); }
 
   template <class Copy>
@@ -118,63 +108,10 @@ class Fp8 : public StepScales<true> {
                                                Copy copy) {
     copy(to, {args.panels, at.step * kStep, at.row, at.batch, 0});
   }
-
-  __device__ void open(const Arguments& /*args*/, const Work& /*work*/, Seat place) {
-    seat = place;
-  }
-
-  __device__ Operand read(const Panel& panel, int /*step*/, int half) const {
-    const uint64_t rows = sm90::describe_rows(panel, seat.slab_in_panel() * kSlabRows);
-    return {rows + 2 * half * sm90::kNextSlice};
-  }
-
-  __device__ void widen(Operand& a, Operand as_read) const { a = as_read; }
-
-  __device__ float factor(int /*row*/) const { return 1.0F; }
-
-  Seat seat;
 };
 
-/// A block's scale goes into its codes' exponents, so that the row's peak becomes 2^6.
 template <class Scales>
-class Folded : public PackedTiles<Format::kMxfp4, uint32_t>, public Scales {
- public:
-  struct Operand {
-    uint32_t fragments[8];
-
-    __device__ void pin() { sm90::pin(fragments); }
-    __device__ const uint32_t* slice(int i) const { return fragments + 4 * i; }
-  };
-
-  __device__ void open(const Arguments& args, const Work& work, Seat place) {
-    seat = place;
-    const Matrix& b = args.p.b;
-    const uint8_t* peaks = b.peaks + work.batch * round_up(b.extent.rows, tiles::kSide);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      lift_[i] = kPeakExponent - peaks[min(work.row + seat.row() + 8 * i, b.extent.rows - 1)];
-    }
-  }
-
-  __device__ __forceinline__ void widen(Operand& a, const Share& share) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t* slice = a.fragments + i / 2 * 4;
-      const uint32_t byte = pick_bytes(share.scales, 0, 0x4440 + i);
-      widen_folded(slice[i % 2], slice[i % 2 + 2], share.words[i], byte + lift_[i % 2]);
-    }
-  }
-
-  __device__ float factor(int row) const {
-    return from_e8m0(kPeakExponent - lift_[row]) / (1 << kPeakExponent);
-  }
-
- private:
-  static constexpr int kPeakExponent = 6;
-  static_assert(kPeakExponent - (tiles::kFoldSpan - 1) == -5, "what widen_folded takes");
-
-  int lift_[2];
-};
+struct FoldedWith : Folded, Scales {};
 
 }  // namespace
 
@@ -182,9 +119,9 @@ void launch_fp8(const Plan& plan, Device device, const DeviceFacts& card, Stream
   if (plan.path == Path::kFp8) {
     launch_product<Path::kFp8, Fp8>(plan, device, card, stream);
   } else if (plan.params.a.quantized.blocks_per_row() == 1) {
-    launch_product<Path::kFolded, Folded<TokenScales>>(plan, device, card, stream);
+    launch_product<Path::kFolded, FoldedWith<TokenScales>>(plan, device, card, stream);
   } else {
-    launch_product<Path::kFolded, Folded<StepScales<false>>>(plan, device, card, stream);
+    launch_product<Path::kFolded, FoldedWith<StepScales<false>>>(plan, device, card, stream);
   }
 }
 

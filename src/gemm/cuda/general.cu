@@ -1,4 +1,4 @@
-// The product for any format, layout and alignment, on any card, in fp32 without tensor cores.
+// The product for any format, layout and grouping, on any card, in fp32 without tensor cores.
 //
 // A warp takes two weight rows, which are a gated pair, and eight tokens. Its lanes share K.
 
@@ -18,17 +18,29 @@ __device__ float value(const Matrix& m, int l, int row, int k) {
   return m.unscaled(l, row, k) * m.scale(l, row, k);
 }
 
-__device__ void multiply_pair(const Params& p, int l, int token, int row, int lane) {
-  const int tokens = min(kTokens, p.out.extent.rows - token);
-  const int rows[2] = {row, min(row + 1, p.b.extent.rows - 1)};
+/// Lane m has the row of `out` for token m, or kNoRow.
+__device__ void multiply_pair(const Params& p, const Grouping& g, int expert, int own, int pair,
+                              int lane) {
+  const int l = g.batch(expert);
+  const int n = p.b.extent.rows;
+  const int rows[2] = {g.weight_row(2 * pair, n), g.weight_row(min(2 * pair + 1, n - 1), n)};
+  int sources[kTokens];
+#pragma unroll
+  for (int m = 0; m < kTokens; ++m) {
+    sources[m] = __shfl_sync(kAllLanes, own == kNoRow ? kNoRow : own / g.top_k, m);
+  }
   float sums[kTokens][2] = {};
   for (int k = lane; k < p.b.extent.columns; k += kWarpSize) {
-    const float weights[2] = {value(p.b, l, rows[0], k), value(p.b, l, rows[1], k)};
+    float weights[2];
+    for (int i = 0; i < 2; ++i) {
+      weights[i] =
+          p.has_plain_b() ? p.plain_b.value(expert, rows[i], k) : value(p.b, expert, rows[i], k);
+    }
 #pragma unroll
     for (int m = 0; m < kTokens; ++m) {
-      if (m == tokens) break;
-      const float x = p.a.is_quantized ? value(p.a.quantized, l, token + m, k)
-                                       : p.a.dense.value(l, token + m, k);
+      if (sources[m] == kNoRow) continue;
+      const float x = p.a.is_quantized ? value(p.a.quantized, l, sources[m], k)
+                                       : p.a.dense.value(l, sources[m], k);
       for (int i = 0; i < 2; ++i) sums[m][i] = fmaf(x, weights[i], sums[m][i]);
     }
   }
@@ -40,33 +52,46 @@ __device__ void multiply_pair(const Params& p, int l, int token, int row, int la
       const float sum = lane_sum(sums[m][i]);
       if (m == lane) y[i] = sum;
     }
-    y[i] = fmaf(y[i], p.a.factor(l) * p.b.factor(l, rows[i]), p.bias_of(l, rows[i]));
   }
-  if (lane >= tokens) return;
-  if (p.gated) return p.out.set(l, token + lane, row / 2, gated_product(y[0], y[1]));
-  for (int i = 0; i < 2; ++i) p.out.set(l, token + lane, rows[i], y[i]);
+  if (own == kNoRow) return;
+  for (int i = 0; i < 2; ++i) {
+    const float factor = g.input_weight(own) * p.a.factor(l) * p.b.factor(expert, rows[i]);
+    y[i] = fmaf(y[i], factor, p.bias_of(expert, rows[i]));
+  }
+  if (p.gated) return p.out.set(l, own, pair, g.gated(y[0], y[1]));
+  for (int i = 0; i < 2; ++i) p.out.set(l, own, rows[i], y[i]);
 }
 
+/// For each pair, `teams` warps take a run's tokens in turn.
 __global__ void __launch_bounds__(kWarps* kWarpSize)
-    general_kernel(const __grid_constant__ Params p, int64_t tasks) {
+    general_kernel(const __grid_constant__ Params p, const __grid_constant__ Grouping g,
+                   int64_t teams) {
   await_previous_kernel();
+  const int lane = threadIdx.x % kWarpSize;
   const int64_t pairs = divide_up(p.b.extent.rows, 2);
-  const int64_t groups = divide_up(p.out.extent.rows, kTokens);
-  for (int64_t task = int64_t{blockIdx.x} * kWarps + uniform_warp(); task < tasks;
+  for (int64_t task = int64_t{blockIdx.x} * kWarps + uniform_warp(); task < g.runs * teams * pairs;
        task += int64_t{gridDim.x} * kWarps) {
-    multiply_pair(p, task / pairs / groups, task / pairs % groups * kTokens, task % pairs * 2,
-                  threadIdx.x % kWarpSize);
+    const Run run = g.run(task / pairs / teams);
+    for (int64_t first = run.begin + task / pairs % teams * kTokens; first < run.end;
+         first += teams * kTokens) {
+      const bool exists = lane < kTokens && first + lane < run.end;
+      const int own = exists ? g.row(run.expert, first + lane) : kNoRow;
+      if (__any_sync(kAllLanes, own != kNoRow)) {
+        multiply_pair(p, g, run.expert, own, task % pairs, lane);
+      }
+    }
   }
 }
 
 }  // namespace
 
-void launch_general(const Params& p, const DeviceFacts& card, Stream stream) {
-  const int64_t tasks =
-      p.b.extent.batch * divide_up(p.out.extent.rows, kTokens) * divide_up(p.b.extent.rows, 2);
+void launch_general(const Params& p, const Grouping& g, const DeviceFacts& card, Stream stream) {
+  const bool short_runs = g.runs_are_blocks() || g.kind == Grouping::Kind::kChoices;
+  const int64_t teams = divide_up(short_runs ? g.block : g.expected_rows, kTokens);
+  const int64_t tasks = g.runs * teams * divide_up(p.b.extent.rows, 2);
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(divide_up(tasks, kWarps), 1 << 20));
   launch("gemm: the general kernel", general_kernel, {dim3(blocks), kWarps * kWarpSize}, card,
-         stream, p, tasks);
+         stream, p, g, teams);
 }
 
 }  // namespace dropforge::gemm::cuda

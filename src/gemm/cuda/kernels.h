@@ -2,11 +2,12 @@
 #pragma once
 
 #include "core/device.h"
+#include "gemm/grouping.h"
 #include "gemm/plan.h"
 
 namespace dropforge::gemm::cuda {
 
-void launch_general(const Params& p, const DeviceFacts& card, Stream stream);
+void launch_general(const Params& p, const Grouping& g, const DeviceFacts& card, Stream stream);
 
 void launch_mxfp4(const Plan& plan, Device device, const DeviceFacts& card, Stream stream);
 void launch_nvfp4(const Plan& plan, Device device, const DeviceFacts& card, Stream stream);

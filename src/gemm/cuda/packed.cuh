@@ -18,16 +18,15 @@ struct PackedTiles {
     Piece pieces[2][2];
   };
 
-  static void map(Arguments& /*args*/) {}
+  static void map(auto& /*args*/) {}
 
   /// Past the last row it is the last tile again, whose results are dropped.
   template <class Copy>
-  static __device__ __forceinline__ void fetch(Panel& to, const Arguments& args, Corner at,
-                                               Copy copy) {
+  static __device__ __forceinline__ void fetch(Panel& to, const auto& args, Corner at, Copy copy) {
     const Matrix& b = args.p.b;
     const int64_t down = min(at.row, b.extent.rows - 1) / tiles::kSide;
     copy(to, b.codes + at.batch * b.code_strides.batch +
-                 (down * args.schedule.steps + at.step) * sizeof(Panel));
+                 (down * args.steps() + at.step) * sizeof(Panel));
   }
 
   struct Share {

@@ -49,7 +49,8 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<C>& shared
     sum_widened<C>(sums, readers, shared, work, turn);
   } else if constexpr (C::kHelpers == 0) {
     const float scale = C::Weights::token_scale(args, work, thread);
-    sum_per_token<C>(sums, readers, shared, work, turn, scale);
+    sum_unscaled<C>(sums, readers, shared, work, turn);
+    scale_by_token<C>(sums, readers, shared, scale);
   } else {
     sum_promoted<C>(sums, readers, shared, work, turn);
   }
@@ -60,19 +61,10 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<C>& shared
   epilogue.combine(sums, affine);
 }
 
-/// The shuffle hides where the address came from. In a cluster it takes a slow special register to
-/// find, and the compiler would do that again in every step.
-template <class C>
-__device__ __forceinline__ Shared<C>& shared_memory() {
-  extern __shared__ __align__(1024) unsigned char memory[];
-  const uint32_t address = __shfl_sync(kAllLanes, sm90::shared_address(memory), 0);
-  return *static_cast<Shared<C>*>(__cvta_shared_to_generic(address));
-}
-
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kShape.blocks_per_sm())
     product_kernel(const __grid_constant__ Arguments args) {
-  Shared<C>& shared = shared_memory<C>();
+  Shared<C>& shared = sm90::dynamic_shared<Shared<C>>();
   const Schedule& schedule = args.schedule;
   const int warp = uniform_warp();
   const int lane = threadIdx.x % kWarpSize;

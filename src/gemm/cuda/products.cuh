@@ -1,5 +1,8 @@
-// A consumer warpgroup's walk along K: one form for 16-bit tensor cores, and two for FP8.
+// A consumer warpgroup's walk along K: two forms for 16-bit tensor cores, and three for FP8. Each
+// takes the first C::kTokens tokens of a stage, and any ring with the members of Shared.
 #pragma once
+
+#include <type_traits>
 
 #include "gemm/cuda/ring.cuh"
 
@@ -12,7 +15,7 @@ using Readers = typename C::Weights[C::kSlabs];
 /// the next and reads the one after: two warps to a scheduler cannot hide each other's waits.
 template <class C>
 __device__ __forceinline__ void sum_widened(typename C::Sums& sums, const Readers<C>& readers,
-                                            Shared<C>& shared, const Work& work, uint32_t turn) {
+                                            auto& shared, const Work& work, uint32_t turn) {
   constexpr int kUnits = 2 * C::kSlabs;
   const auto read = [&](uint32_t at, int step, int unit) {
     const auto& reader = readers[unit % C::kSlabs];
@@ -42,7 +45,7 @@ __device__ __forceinline__ void sum_widened(typename C::Sums& sums, const Reader
       }
       readers[unit % C::kSlabs].widen(a, share);
       const uint64_t b = sm90::describe_rows(shared.ring.tokens[slot][0]) +
-                         half * sizeof(sm90::Rows<C::kTokens>) / 16;
+                         half * sizeof(shared.ring.tokens[0][0]) / 16;
       sm90::wgmma_begin(a);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -59,6 +62,34 @@ __device__ __forceinline__ void sum_widened(typename C::Sums& sums, const Reader
   shared.released.arrive(turn - 1);
 }
 
+/// For Direct weights of 16 bits, whose step is 64 columns.
+template <class C>
+__device__ __forceinline__ void sum_direct(typename C::Sums& sums, const Readers<C>& readers,
+                                           auto& shared, const Work& work, uint32_t turn) {
+#pragma unroll
+  for (auto& d : sums) sm90::pin(d);
+  for (int step = work.first_step; step < work.last_step; ++step, ++turn) {
+    shared.await(turn);
+    const uint64_t b = sm90::describe_rows(shared.ring.tokens[turn % C::kDepth][0]);
+    sm90::wgmma_begin();
+#pragma unroll
+    for (int s = 0; s < C::kSlabs; ++s) {
+      const auto a = readers[s].read(shared.panel(turn, readers[s].seat), step, 0);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sm90::wgmma<typename C::Element>(sums[s], a.slice(i), b + i * sm90::kNextSlice);
+      }
+    }
+    sm90::wgmma_commit();
+    sm90::wgmma_wait<1>();
+    if (step != work.first_step) shared.released.arrive(turn - 1);
+  }
+  sm90::wgmma_wait<0>();
+#pragma unroll
+  for (auto& d : sums) sm90::pin(d);
+  shared.released.arrive(turn - 1);
+}
+
 /// Where a token's factor lies, so that a thread reads those of 8 accumulators at once.
 constexpr int factor_at(int token) {
   return token / 16 * 16 + token / 2 % 4 * 4 + token / 8 % 2 * 2 + token % 2;
@@ -66,9 +97,9 @@ constexpr int factor_at(int token) {
 
 /// Calls use(i, factor) for each accumulator of a slab, with its token's factor at this turn.
 template <class C, class Use>
-__device__ __forceinline__ void for_each_factor(const Shared<C>& shared, uint32_t turn, Seat seat,
+__device__ __forceinline__ void for_each_factor(const auto& shared, uint32_t turn, Seat seat,
                                                 Use use) {
-  const float4* factors = shared.factors[turn % C::kDepth][seat.panel()] + seat.thread % 4;
+  const float4* factors = shared.factors[turn % C::kDepth][seat.set] + seat.thread % 4;
 #pragma unroll
   for (int first = 0; first < C::kTokens / 2; first += 8) {
     const float4 f = factors[first / 2];
@@ -80,12 +111,12 @@ __device__ __forceinline__ void for_each_factor(const Shared<C>& shared, uint32_
 
 /// Products on FP8 tensor cores, one slab and a few steps at a time. They keep too few bits for
 /// long sums, so each such part starts afresh, and its caller adds it up in fp32.
-template <class C>
+template <class C, class Ring>
 class Parts {
  public:
   using Part = float[C::kTokens / 2];
 
-  __device__ Parts(const Readers<C>& readers, Shared<C>& shared, uint32_t first, uint32_t last)
+  __device__ Parts(const Readers<C>& readers, Ring& shared, uint32_t first, uint32_t last)
       : readers_(readers), shared_(shared), last_(last) {
     await(first);
     readers_[0].widen(operands_[0], read(0, first, 0));
@@ -132,7 +163,7 @@ class Parts {
   }
 
   const Readers<C>& readers_;
-  Shared<C>& shared_;
+  Ring& shared_;
   uint32_t last_;
   typename C::Weights::Operand operands_[2];
   Part part_ = {};
@@ -141,30 +172,62 @@ class Parts {
 /// Each step is added with its scales. Meanwhile the other warpgroup has the tensor cores.
 template <class C>
 __device__ __forceinline__ void sum_promoted(typename C::Sums& sums, const Readers<C>& readers,
-                                             Shared<C>& shared, const Work& work, uint32_t turn) {
+                                             auto& shared, const Work& work, uint32_t turn) {
   const uint32_t last = turn + (work.last_step - work.first_step - 1);
-  Parts<C> parts(readers, shared, turn, last);
+  Parts<C, std::remove_reference_t<decltype(shared)>> parts(readers, shared, turn, last);
   for (; turn <= last; ++turn) {
 #pragma unroll
     for (int s = 0; s < C::kSlabs; ++s) {
       const auto& part = parts.template multiply<1>(s, turn);
       if (s == 0) shared.prepared.wait(turn);
-      for_each_factor(shared, turn, readers[s].seat,
-                      [&](int i, float factor) { sums[s][i] += part[i] * factor; });
+      for_each_factor<C>(shared, turn, readers[s].seat,
+                         [&](int i, float factor) { sums[s][i] += part[i] * factor; });
       sm90::pin(sums[s]);
     }
     shared.released.arrive(turn);
   }
 }
 
-/// The same where a token has one scale for all of K: two steps at a time, and scaled at the end.
-/// Thread i of a warpgroup brings the scale of token i.
+/// The same where tokens have a scale for each instruction's 32 columns, and so four sets of
+/// factors.
 template <class C>
-__device__ __forceinline__ void sum_per_token(typename C::Sums& sums, const Readers<C>& readers,
-                                              Shared<C>& shared, const Work& work, uint32_t turn,
-                                              float scale) {
+__device__ __forceinline__ void sum_by_slice(typename C::Sums& sums, const Readers<C>& readers,
+                                             auto& shared, const Work& work, uint32_t turn) {
+  float part[C::kTokens / 2] = {};
+  for (int step = work.first_step; step < work.last_step; ++step, ++turn) {
+    shared.loaded.wait(turn);
+    shared.prepared.wait(turn);
+    const uint64_t b = sm90::describe_rows(shared.ring.tokens[turn % C::kDepth][0]);
+#pragma unroll
+    for (int s = 0; s < C::kSlabs; ++s) {
+      Seat seat = readers[s].seat;
+      typename C::Weights::Operand a;
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        if (slice % 2 == 0) {
+          readers[s].widen(a, readers[s].read(shared.panel(turn, seat), step, slice / 2));
+        }
+        a.pin();
+        sm90::wgmma_begin(part);
+        sm90::wgmma_fp8<false>(part, a.slice(slice % 2), b + slice * sm90::kNextSlice);
+        sm90::wgmma_commit();
+        sm90::wgmma_wait<0>(part);
+        seat.set = slice;
+        for_each_factor<C>(shared, turn, seat,
+                           [&](int i, float factor) { sums[s][i] += part[i] * factor; });
+        sm90::pin(sums[s]);
+      }
+    }
+    shared.released.arrive(turn);
+  }
+}
+
+/// Where a token has one scale for all of K, which is left to the caller: two steps at a time.
+template <class C>
+__device__ __forceinline__ void sum_unscaled(typename C::Sums& sums, const Readers<C>& readers,
+                                             auto& shared, const Work& work, uint32_t turn) {
   const uint32_t last = turn + (work.last_step - work.first_step - 1);
-  Parts<C> parts(readers, shared, turn, last);
+  Parts<C, std::remove_reference_t<decltype(shared)>> parts(readers, shared, turn, last);
   const auto add = [&]<int kSteps>() {
 #pragma unroll
     for (int s = 0; s < C::kSlabs; ++s) {
@@ -181,9 +244,15 @@ __device__ __forceinline__ void sum_per_token(typename C::Sums& sums, const Read
   };
   while (turn < last) add.template operator()<2>();
   if (turn == last) add.template operator()<1>();
+}
 
-  // Each warpgroup shares the scales through a stage's factors, which nothing else uses here.
-  const auto [slab, thread] = readers[0].seat;
+/// Thread i of a warpgroup brings the scale of token i. They are shared through a stage's factors,
+/// which sum_unscaled does not use.
+template <class C>
+__device__ __forceinline__ void scale_by_token(typename C::Sums& sums, const Readers<C>& readers,
+                                               Shared<C>& shared, float scale) {
+  const int slab = readers[0].seat.slab;
+  const int thread = readers[0].seat.thread;
   const int group = slab / C::kSlabs;
   if (thread < C::kTokens) {
     reinterpret_cast<float*>(shared.factors[group][slab / 2])[factor_at(thread)] = scale;
@@ -191,8 +260,8 @@ __device__ __forceinline__ void sum_per_token(typename C::Sums& sums, const Read
   sync_threads<sm90::kWarpgroupSize>(kGroupBarrier + group);
 #pragma unroll
   for (int s = 0; s < C::kSlabs; ++s) {
-    for_each_factor(shared, group, readers[s].seat,
-                    [&](int i, float factor) { sums[s][i] *= factor; });
+    for_each_factor<C>(shared, group, readers[s].seat,
+                       [&](int i, float factor) { sums[s][i] *= factor; });
   }
 }
 

@@ -27,6 +27,8 @@ struct Arguments {
   Schedule schedule;
   int shift;
   bool wide_stores;
+
+  __device__ int steps() const { return schedule.steps; }
 };
 
 /// Where a panel of weights lies: kPanelRows rows for one step.
@@ -39,7 +41,8 @@ struct Corner {
 /// A consumer thread's place in one slab of its tile.
 struct Seat {
   int slab;
-  int thread;  ///< in its warpgroup
+  int thread;          ///< in its warpgroup
+  int set = slab / 2;  ///< FP8: which of a step's sets of factors is for its rows
 
   /// The upper of its two rows in the tile. The other is 8 further.
   __device__ int row() const { return slab * kSlabRows + thread / kWarpSize * 16 + thread / 4 % 8; }

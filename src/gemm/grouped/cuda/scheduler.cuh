@@ -1,0 +1,167 @@
+// Finds a block's tiles from the grouping, which the host never sees.
+//
+// Each run is cut into tiles of tokens, and a job is one of those with one tile of weight rows.
+// Blocks take jobs in turn, so those that run together share their tokens, and an expert's weights.
+// Every block works this out for itself: there is no counter, no workspace and no second launch.
+#pragma once
+
+#include <utility>
+
+#include "core/launch.cuh"
+#include "gemm/grouped/cuda/ring.cuh"
+
+namespace dropforge::gemm::grouped {
+
+template <class C>
+class Scheduler {
+ public:
+  __device__ Scheduler(const Arguments& args, Shared<C>& shared)
+      : args_(args), g_(args.g), shared_(shared) {}
+
+  // By the whole block, with a barrier after each.
+
+  __device__ __forceinline__ void clear() const {
+    if (!sorts()) return;
+    for (int e = threadIdx.x; e < g_.experts.count; e += kThreads) shared_.tally[e] = 0;
+  }
+
+  __device__ __forceinline__ void count() const {
+    if (g_.runs_are_blocks()) return;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < g_.runs; i += kThreads) {
+      const Run run = g_.run(i);
+      if (!sorts()) {
+        shared_.tally[i] = run.end - run.begin;
+        continue;
+      }
+      shared_.chosen[i] = run.expert;
+      if (run.expert != kNoExpert) atomicAdd(&shared_.tally[run.expert], 1);
+    }
+  }
+
+  /// By one warp. Its lanes look up 32 jobs at once, so an empty one costs next to nothing.
+  __device__ __forceinline__ void run(int lane) const {
+    const int jobs = (g_.runs_are_blocks() ? args_.most_tiles : add_up(lane)) * args_.row_tiles;
+    uint32_t n = 0;
+#pragma unroll 1
+    for (int first = blockIdx.x; first < jobs; first += kWarpSize * gridDim.x) {
+      const int job = first + lane * gridDim.x;
+      const Run own = job < jobs ? locate(job / args_.by_row_tiles) : Run{};
+      for (uint32_t left = __ballot_sync(kAllLanes, own.begin < own.end); left != 0;
+           left &= left - 1) {
+        const int i = __ffs(left) - 1;
+        const Run places{__shfl_sync(kAllLanes, own.expert, i),
+                         __shfl_sync(kAllLanes, own.begin, i), __shfl_sync(kAllLanes, own.end, i)};
+        n += post(n, places, (first + i * gridDim.x) % args_.by_row_tiles * C::kRows, lane);
+      }
+    }
+    shared_.spent.wait_lap_before(n);
+    if (lane == 0) shared_.tickets[n % kTickets].tokens = 0;
+    shared_.posted.arrive(n);
+    await_previous_kernel();  // Even an idle block must not end before that kernel.
+  }
+
+ private:
+  __device__ bool sorts() const { return g_.kind == Grouping::Kind::kChoices; }
+
+  /// Turns the tally's rows into running counts of tiles, and returns the last. Ranges that overlap
+  /// may give more than the host allowed for, or wrap around; `locate` is safe with any numbers.
+  __device__ __forceinline__ int add_up(int lane) const {
+    const int experts = g_.experts.count;
+    const int share = ceil_div(experts, kWarpSize) | 1;  // An odd one meets no bank conflict.
+    const int end = min((lane + 1) * share, experts);
+    const auto tiles_for = [](unsigned rows) { return (rows + C::kTokens - 1) / C::kTokens; };
+    unsigned own = 0;
+#pragma unroll 4
+    for (int e = lane * share; e < end; ++e) own += tiles_for(shared_.tally[e]);
+    const unsigned through = lane_prefix_sum(own, lane);
+    unsigned before = through - own;
+#pragma unroll 4
+    for (int e = lane * share; e < end; ++e)
+      before += tiles_for(std::exchange(shared_.tally[e], before));
+    __syncwarp();
+    return min(__shfl_sync(kAllLanes, through, kWarpSize - 1), unsigned(args_.most_tiles));
+  }
+
+  /// A tile's places. When sorting, they count only among the slots of its expert.
+  __device__ __forceinline__ Run locate(int tile) const {
+    int i = tile / args_.tiles_per_run;
+    unsigned nth = tile % args_.tiles_per_run;
+    if (!g_.runs_are_blocks()) {
+      i = 0;
+#pragma unroll 1
+      for (int stride = 1 << (31 - __clz(g_.experts.count)); stride > 0; stride /= 2) {
+        if (i + stride < g_.experts.count && shared_.tally[i + stride] <= unsigned(tile))
+          i += stride;
+      }
+      nth = tile - shared_.tally[i];
+    }
+    const Run run = sorts() ? Run{i, 0, g_.places} : g_.run(i);
+    const int begin = run.begin + std::min<int64_t>(int64_t{nth} * C::kTokens, run.end - run.begin);
+    return {run.expert, begin, min(begin + C::kTokens, run.end)};
+  }
+
+  /// Writes ticket `n`, unless the places hold only padding.
+  __device__ __forceinline__ bool post(uint32_t n, Run places, int row, int lane) const {
+    auto& ticket = shared_.tickets[n % kTickets];
+    shared_.spent.wait_lap_before(n);
+    int tokens = sorts() ? -places.begin : 0;
+    const int end = sorts() ? g_.places : places.end;
+#pragma unroll 1
+    for (int first = sorts() ? 0 : places.begin; first < end; first += kWarpSize) {
+      const int place = first + lane;
+      const int target = place >= end                             ? kNoRow
+                         : !sorts()                               ? g_.row(places.expert, place)
+                         : shared_.chosen[place] == places.expert ? place
+                                                                  : kNoRow;
+      const uint32_t found = __ballot_sync(kAllLanes, target != kNoRow);
+      const unsigned at = tokens + __popc(found & ((1U << lane) - 1));
+      if (target != kNoRow && at < C::kTokens) {
+        ticket.targets[at] = target;
+        ticket.sources[at] = target / g_.top_k;
+      }
+      tokens += __popc(found);
+    }
+    tokens = min(tokens, C::kTokens);
+    if (tokens <= 0) return false;
+    if (lane == 0) ticket.tokens = tokens, ticket.expert = places.expert, ticket.row = row;
+    __syncwarp();
+    shared_.posted.arrive(n);
+    price(ticket, lane);
+    shared_.priced.arrive(n);
+    return true;
+  }
+
+  /// What a token's sums are multiplied by at the end.
+  __device__ __forceinline__ void price(Ticket<C::kTokens>& ticket, int lane) const {
+    hint_rows(ticket, lane);
+    await_previous_kernel();
+    const int l = g_.batch(ticket.expert);
+#pragma unroll 1
+    for (int i = lane; i < ticket.tokens; i += kWarpSize) {
+      const bool one_scale = C::kFp8 && C::kScaling == Scaling::kAtTheEnd;
+      const float scale =
+          one_scale ? args_.a_scales.at(l, ticket.sources[i], 0) : args_.p.a.factor(l);
+      ticket.factors[i] = scale * g_.input_weight(ticket.targets[i]);
+    }
+  }
+
+  /// Asks the L2 for what the consumers read of a tile's weight rows, besides the panels.
+  __device__ __forceinline__ void hint_rows(const Ticket<C::kTokens>& ticket, int lane) const {
+    const Params& p = args_.p;
+    const int n = p.b.extent.rows;
+    const int row =
+        g_.weight_row(min(ticket.row + lane * (C::kRows / kWarpSize) + lane % 2, n - 1), n);
+    if (p.b.peaks != nullptr) hint_l2(p.b.peaks + ticket.expert * round_up(n, kPanelRows) + row);
+    if (p.bias.data != nullptr) {
+      const int64_t at = p.bias.strides.at(ticket.expert, 0, row);
+      with_elements(p.bias.data, p.bias.dtype, [&](auto* bias) { hint_l2(bias + at); });
+    }
+  }
+
+  const Arguments& args_;
+  const Grouping& g_;
+  Shared<C>& shared_;
+};
+
+}  // namespace dropforge::gemm::grouped

@@ -1,0 +1,57 @@
+// The grouped product's entry points: validate, plan, bring A into the plan's form, launch.
+#include "dropforge/grouped.h"
+
+#include <optional>
+
+#include "core/check.h"
+#include "gemm/cuda/kernels.h"
+#include "gemm/grouped/cuda/kernels.h"
+#include "gemm/multiply.h"
+#include "gemm/reference.h"
+
+namespace dropforge::gemm {
+namespace {
+
+// Where this is false the CUDA backend is not linked, and device_facts throws.
+constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
+
+void launch_product(const grouped::Launch& launch) {
+  if constexpr (kHasCuda) {
+    switch (launch.plan.product.path) {
+      case Path::kPlain:
+      case Path::kMxfp4:
+      case Path::kNvfp4: return grouped::launch_16_bit(launch);
+      case Path::kFolded:
+      case Path::kFp8: return grouped::launch_fp8(launch);
+      default:
+        return cuda::launch_general(launch.plan.product.params, launch.grouping, launch.card,
+                                    launch.stream);
+    }
+  }
+}
+
+}  // namespace
+
+int suitable_block_size(int expected_rows) { return grouped::shape_for(expected_rows).tokens; }
+
+std::size_t workspace_bytes(const GroupedArgs& args) {
+  const grouped::Call call = grouped::validate(args);
+  return make_plan(call, card_of(call.product.device)).product.workspace_bytes;
+}
+
+void multiply(const GroupedArgs& args, Workspace workspace, Stream stream) {
+  const grouped::Call call = grouped::validate(args);
+  if (call.has_no_work()) return;
+  const Device device = call.product.device;
+  const DeviceFacts* card = card_of(device);
+  const grouped::Plan plan = make_plan(call, card, workspace.data);
+  Checker(grouped::kName, device).workspace(workspace, plan.product.workspace_bytes);
+
+  std::optional<DeviceGuard> guard;
+  if (card != nullptr) guard.emplace(device.index);
+  stage_activations(call.product, plan.product, stream);
+  if (card == nullptr) return run_reference(plan.product.params, call.grouping);
+  launch_product({plan, call.grouping, device, *card, stream});
+}
+
+}  // namespace dropforge::gemm

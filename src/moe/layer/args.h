@@ -1,0 +1,28 @@
+// Checks how a layer's arguments fit together. Its two products check the rest.
+#pragma once
+
+#include "dropforge/moe_layer.h"
+#include "moe/layer/combine.h"
+
+namespace dropforge::moe {
+
+constexpr const char* kLayerName = "moe.layer";
+
+struct LayerShape {
+  Device device;
+  DType dtype = DType::kBFloat16;  ///< of the products' results
+  int experts = 0;
+  int hidden = 0;
+  int intermediate = 0;
+};
+
+struct LayerCall {
+  LayerShape shape;
+  Routing routing;
+  CombineParams combine;  ///< without its results
+};
+
+LayerCall validate(const LayerArgs& args);
+LayerShape validate(const MaskedArgs& args);
+
+}  // namespace dropforge::moe
