@@ -94,14 +94,13 @@ __device__ __forceinline__ void wgmma_wait(Registers&... results) {
 #define DROPFORGE_8(c, d, i) DROPFORGE_4(c, d, i), DROPFORGE_4(c, d, i + 4)
 #define DROPFORGE_16(c, d, i) DROPFORGE_8(c, d, i), DROPFORGE_8(c, d, i + 8)
 #define DROPFORGE_32(c, d, i) DROPFORGE_16(c, d, i), DROPFORGE_16(c, d, i + 16)
-#define DROPFORGE_48(c, d, i) DROPFORGE_32(c, d, i), DROPFORGE_16(c, d, i + 32)
 #define DROPFORGE_64(c, d, i) DROPFORGE_32(c, d, i), DROPFORGE_32(c, d, i + 32)
 #define DROPFORGE_A(a) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 #define DROPFORGE_D8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define DROPFORGE_D16 DROPFORGE_D8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define DROPFORGE_D32 DROPFORGE_D16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define DROPFORGE_D48 DROPFORGE_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define DROPFORGE_D64 DROPFORGE_D48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define DROPFORGE_D64 DROPFORGE_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+                                    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define DROPFORGE_WGMMA(shape, ...)                                                    \
   if constexpr (std::is_same_v<Element, bf16>) {                                       \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " __VA_ARGS__); \
@@ -167,7 +166,7 @@ __device__ __forceinline__ void wgmma_nn(uint32_t (&d)[16], const uint32_t* a, u
                : DROPFORGE_16("+r", d, 0) : DROPFORGE_A(a), "l"(b));
 }
 
-// D[64, N] += A B^T, one instruction each, for N from 8 to 128. `i` to `add` are the numbers
+// D[64, N] += A B^T, one instruction each, for N of 8, 16, 32, 64 and 128. `i` to `add` are the numbers
 // of the operands after D. The FP8 forms overwrite D unless kAdd.
 #define DROPFORGE_PRODUCTS(n, list, d_operands, i, j, k, l, m, add)                                   \
   template <class Element>                                                                            \
@@ -196,7 +195,6 @@ DROPFORGE_PRODUCTS(8, "%0,%1,%2,%3", DROPFORGE_4("+f", d, 0), "%4", "%5", "%6", 
 DROPFORGE_PRODUCTS(16, DROPFORGE_D8, DROPFORGE_8("+f", d, 0), "%8", "%9", "%10", "%11", "%12", "%13")
 DROPFORGE_PRODUCTS(32, DROPFORGE_D16, DROPFORGE_16("+f", d, 0), "%16", "%17", "%18", "%19", "%20", "%21")
 DROPFORGE_PRODUCTS(64, DROPFORGE_D32, DROPFORGE_32("+f", d, 0), "%32", "%33", "%34", "%35", "%36", "%37")
-DROPFORGE_PRODUCTS(96, DROPFORGE_D48, DROPFORGE_48("+f", d, 0), "%48", "%49", "%50", "%51", "%52", "%53")
 DROPFORGE_PRODUCTS(128, DROPFORGE_D64, DROPFORGE_64("+f", d, 0), "%64", "%65", "%66", "%67", "%68", "%69")
 // clang-format on
 
@@ -205,13 +203,11 @@ DROPFORGE_PRODUCTS(128, DROPFORGE_D64, DROPFORGE_64("+f", d, 0), "%64", "%65", "
 #undef DROPFORGE_8
 #undef DROPFORGE_16
 #undef DROPFORGE_32
-#undef DROPFORGE_48
 #undef DROPFORGE_64
 #undef DROPFORGE_A
 #undef DROPFORGE_D8
 #undef DROPFORGE_D16
 #undef DROPFORGE_D32
-#undef DROPFORGE_D48
 #undef DROPFORGE_D64
 #undef DROPFORGE_WGMMA
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "gemm/convert/pairs.h"
-#include "gemm/cuda/products.cuh"
 #include "gemm/grouped/cuda/ring.cuh"
 
 namespace dropforge::gemm::grouped {
@@ -20,20 +19,14 @@ class Outlet {
         group_(group),
         thread_(thread) {}
 
-  __device__ __forceinline__ void run(const typename C::Sums& sums,
-                                      const cuda::Readers<C>& readers) const {
-    constexpr int kSheets = C::kTokens / kHeight;
+  __device__ __forceinline__ void run(const typename C::Sums& sums) const {
 #pragma unroll 1
     for (int slab = 0; slab < C::kSlabs; ++slab) {
       const Rows rows = rows_from(ticket_.row + (group_ * C::kSlabs + slab) * kSlabRows + column());
 #pragma unroll 1
       for (int first = 0; first < tokens_; first += kHeight) {
         meet();
-#pragma unroll
-        for (int i = 0; i < C::kSlabs * kSheets; ++i) {
-          if (i != slab * kSheets + first / kHeight) continue;
-          spill(sums[i / kSheets] + i % kSheets * kHeight / 2, readers[i / kSheets]);
-        }
+        spill(sums, slab * kSheets + first / kHeight);
         meet();
         args_.p.gated ? store<true>(rows, first) : store<false>(rows, first);
       }
@@ -42,6 +35,7 @@ class Outlet {
 
  private:
   static constexpr int kHeight = C::Outbox::kHeight;
+  static constexpr int kSheets = C::kTokens / kHeight;                   ///< of a slab
   static constexpr int kApart = sm90::kWarpgroupSize / (kSlabRows / 4);  ///< a thread's tokens
 
   /// A thread's four.
@@ -69,14 +63,24 @@ class Outlet {
     return rows;
   }
 
-  __device__ __forceinline__ void spill(const float* sums,
-                                        const typename C::Weights& reader) const {
+  /// Fills the sheet for the n-th time. The pin keeps the compiler from merging these branches into
+  /// an index, which would move the sums to local memory.
+  template <int kIndex = 0>
+  __device__ __forceinline__ void spill(const typename C::Sums& sums, int n) const {
+    if constexpr (kIndex + 1 < C::kSlabs * kSheets) {
+      if (n > kIndex) return spill<kIndex + 1>(sums, n);
+    }
+    float y[kHeight / 2];
+#pragma unroll
+    for (int i = 0; i < kHeight / 2; ++i) {
+      y[i] = sums[kIndex / kSheets][kIndex % kSheets * kHeight / 2 + i];
+    }
     const int row = Seat{0, thread_}.row();
 #pragma unroll
     for (int i = 0; i < kHeight / 2; ++i) {
-      sheet_.at[i / 4 * 8 + thread_ % 4 * 2 + i % 2][row + i / 2 % 2 * 8] =
-          sums[i] * reader.factor(i / 2 % 2);
+      sheet_.at[i / 4 * 8 + thread_ % 4 * 2 + i % 2][row + i / 2 % 2 * 8] = y[i];
     }
+    sm90::pin(y);
   }
 
   template <bool kGated>

@@ -48,16 +48,15 @@ struct Narrowed : C {
   using Sums = float[C::kSlabs][kWidth / 2];
 };
 
-constexpr int narrowest(TileShape shape) { return shape.tokens / 4; }
-constexpr int next_width(int width) { return width + std::min(width, 32); }
+/// Widths double from this one. With more of them, ptxas lacks the registers to overlap wgmmas.
+constexpr int narrowest(TileShape shape) { return shape == kShort ? 16 : 32; }
 
 template <class C, int kWidth = narrowest(C::kShape)>
 __device__ __forceinline__ void multiply(typename C::Sums& all, const cuda::Readers<C>& readers,
                                          Shared<C>& shared, const Work& work, uint32_t turn,
                                          int tokens) {
   if constexpr (kWidth < C::kTokens) {
-    if (tokens > kWidth)
-      return multiply<C, next_width(kWidth)>(all, readers, shared, work, turn, tokens);
+    if (tokens > kWidth) return multiply<C, 2 * kWidth>(all, readers, shared, work, turn, tokens);
   }
   using N = Narrowed<C, kWidth>;
   typename N::Sums sums = {};
@@ -73,8 +72,12 @@ __device__ __forceinline__ void multiply(typename C::Sums& all, const cuda::Read
     cuda::sum_by_slice<N>(sums, readers, shared, work, turn);
   }
 #pragma unroll
-  for (int i = 0; i < C::kSlabs * kWidth / 2; ++i) {
-    all[i % C::kSlabs][i / C::kSlabs] = sums[i % C::kSlabs][i / C::kSlabs];
+  for (int s = 0; s < C::kSlabs; ++s) {
+    const float factors[] = {readers[s].factor(0), readers[s].factor(1)};
+#pragma unroll
+    for (int i = 0; i < C::kTokens / 2; ++i) {
+      all[s][i] = i < kWidth / 2 ? sums[s][i] * factors[i / 2 % 2] : 0.0F;
+    }
   }
 }
 
@@ -93,7 +96,7 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<C>& shared
     typename C::Sums sums;
     multiply<C>(sums, readers, shared, work, n * args.steps(), tokens);
     shared.priced.wait(n);
-    Outlet<C>(args, shared, ticket, tokens, group, thread).run(sums, readers);
+    Outlet<C>(args, shared, ticket, tokens, group, thread).run(sums);
   });
 }
 
@@ -119,7 +122,9 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
   constexpr int kSchedulerWarp = kConsumers / kWarpSize;
   if (warp < kSchedulerWarp) {
     sm90::take_registers<kConsumerRegisters>();
-    return consume(args, shared, warp / 4, threadIdx.x % sm90::kWarpgroupSize);
+    // Without the shuffle, ptxas would read the thread's number again in every step.
+    return consume(args, shared, warp / 4,
+                   __shfl_sync(kAllLanes, threadIdx.x, lane) % sm90::kWarpgroupSize);
   }
   sm90::give_up_registers<kOtherRegisters>();
   if (warp == kSchedulerWarp) return scheduler.run(lane);
