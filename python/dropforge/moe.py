@@ -1,13 +1,28 @@
-"""Mixture of experts: choosing each token's experts, and sorting those choices by expert."""
+"""Mixture of experts: choosing each token's experts, sorting those choices, and the whole layer."""
 
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
-from dropforge import _moe_ops, _native
+from dropforge import _moe_ops, _native, _operands
+from dropforge.gemm import Backend, Quantize, Quantized
+from dropforge.grouped import Bank, Gate
 
-__all__ = ["Alignment", "Blocks", "Routing", "Score", "align", "route"]
+__all__ = [
+    "Alignment",
+    "Blocks",
+    "Experts",
+    "Gate",
+    "Router",
+    "Routing",
+    "Score",
+    "align",
+    "layer",
+    "masked_layer",
+    "route",
+]
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
@@ -51,6 +66,46 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, top_k] float32
     ids: Tensor  # [T, top_k] int32, the best first
     alignment: Alignment | None
+
+
+class Router(NamedTuple):
+    """The arguments of `route`, for a `layer` that routes for itself."""
+
+    logits: Tensor
+    top_k: int
+    score: Score = "softmax"
+    bias: Tensor | None = None
+    groups: int = 1
+    top_groups: int = 1
+    renormalize: bool = False
+    scale: float = 1.0
+    shared_weight: float | None = None
+    is_padding: Tensor | None = None
+
+
+class Experts(NamedTuple):
+    """The E experts that this device holds. `weights.load_experts` reads them from a checkpoint.
+
+    Attributes:
+        gate_up, down: [E, 2 I, H] and [E, H, I], each as the `b` of `grouped.multiply`.
+        gate: The activation, and the order of the rows of `gate_up` and its bias.
+        gate_up_bias, down_bias: [E, 2 I] and [E, H]. Where ranks share an expert by splitting I,
+            only one of them may have `down_bias`.
+        quantize: What is done to the 16-bit input of each product. The default is "fp8_per_128" if
+            the weights are FP8 or were packed for FP8, and otherwise "none".
+    """
+
+    gate_up: Bank
+    down: Bank
+    gate: Gate
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    quantize: Quantize | None = None
+
+    def to(self, device: Device) -> "Experts":
+        gate_up, down, gate, *biases, quantize = self
+        first, second = (None if bias is None else bias.to(device=device) for bias in biases)
+        return Experts(gate_up.to(device), down.to(device), gate, first, second, quantize)
 
 
 def route(
@@ -115,6 +170,91 @@ def align(ids: Tensor, experts: int, blocks: Blocks, *, kept: Tensor | None = No
     run = _moe_ops.align[_native.route(out.total)]
     run(ids, experts, blocks.size, *out, blocks.expert_map, blocks.drop_absent, kept)
     return out
+
+
+def layer(
+    x: Tensor | Quantized,
+    experts: Experts,
+    routing: Router | Routing | tuple[Tensor, Tensor],
+    *,
+    expert_map: Tensor | None = None,
+    first_expert: int = 0,
+    all_experts: int = 0,
+    weigh_inputs: bool = False,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Sums the weighted results of each token's experts, and returns `out`.
+
+    Both products are rounded to x's dtype, or to bfloat16 if x is Quantized. The sum is in float32,
+    in the order of the ids. An id whose expert is not here, such as -1, adds nothing.
+
+    Args:
+        x: [T, H]. A tensor is bfloat16 or float16.
+        routing: A Router, what `route` returned, or any router's weights and ids, [T, top_k].
+        expert_map: For expert parallelism: gives each id its place among `experts`, or -1.
+        first_expert: Instead of `expert_map`, the id of the first of `experts`.
+        all_experts: On all ranks together. It affects only speed, and 0 infers it.
+        weigh_inputs: The weights multiply x, as in Llama 4, and not the results.
+        out: [T, H], with any floating dtype and strides. It may be x.
+        dtype, backend: As in `gemm.multiply`.
+    """
+    if out is None:
+        out = _new_output("moe.layer", x, 2, dtype)
+    if isinstance(routing, Router):
+        run = _moe_ops.routed_layer[_native.route(out)]
+        choice: tuple[object, ...] = routing
+    elif isinstance(routing, tuple) and len(routing) >= 2:
+        run, choice = _moe_ops.layer[_native.route(out)], (routing[0], routing[1])
+    else:
+        got = type(routing).__name__
+        raise ValueError(f"moe.layer: routing: expected a Router, or weights and ids, got {got}")
+    run(
+        *_operands.fields(x), *_fields("moe.layer", experts), out, expert_map, first_expert,
+        all_experts, weigh_inputs, backend, *choice,
+    )  # fmt: skip
+    return out
+
+
+def masked_layer(
+    x: Tensor | Quantized,
+    experts: Experts,
+    counts: Tensor,
+    *,
+    expected_rows: int = 0,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The experts alone, between DeepEP's dispatch and its combine. Returns `out`.
+
+    Args:
+        x, out: [E, M, H]. Rows of `out` past an expert's count are not written.
+        counts: [E], int32 or int64.
+        expected_rows: For an expert. It affects only speed, and 0 means M.
+    """
+    if out is None:
+        out = _new_output("moe.masked_layer", x, 3, dtype)
+    operands = *_operands.fields(x), *_fields("moe.masked_layer", experts)
+    _moe_ops.masked_layer[_native.route(out)](*operands, out, counts, expected_rows, backend)
+    return out
+
+
+def _fields(operator: str, experts: Experts) -> tuple[object, ...]:
+    if not isinstance(experts, Experts):
+        raise ValueError(f"{operator}: experts: expected Experts, got {type(experts).__name__}")
+    gate_up, down, gate, *rest = experts
+    if not isinstance(gate, Gate):
+        raise ValueError(f"{operator}: gate: expected a Gate, got {type(gate).__name__}")
+    return *_operands.fields(gate_up), *_operands.fields(down), *gate, *rest
+
+
+def _new_output(
+    operator: str, x: Tensor | Quantized, axes: int, dtype: torch.dtype | None
+) -> Tensor:
+    like = _operands.leader(operator, "x", x, axes)
+    return like.new_empty(*x.shape, dtype=_operands.result_dtype(x, dtype))
 
 
 def _new_alignment(operator: str, ids: Tensor, experts: int, blocks: Blocks) -> Alignment:

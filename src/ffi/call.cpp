@@ -139,6 +139,12 @@ std::optional<float> Call::optional_real(const char* name) {
 
 std::int64_t Call::integer(const char* name) { return next<std::int64_t>(name, "an integer"); }
 
+int Call::int32(const char* name) {
+  const std::int64_t value = integer(name);
+  if (!std::in_range<int>(value)) refuse(name, "a 32-bit integer", std::to_string(value));
+  return static_cast<int>(value);
+}
+
 bool Call::flag(const char* name) { return next<bool>(name, "a bool"); }
 
 tvm::ffi::String Call::text(const char* name) { return next<tvm::ffi::String>(name, "a string"); }

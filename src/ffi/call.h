@@ -36,6 +36,7 @@ class Call {
   float real(const char* name);
   std::optional<float> optional_real(const char* name);
   std::int64_t integer(const char* name);
+  int int32(const char* name);
   bool flag(const char* name);
   tvm::ffi::String text(const char* name);
 
@@ -60,6 +61,10 @@ class Call {
     const bool none = !at_end() && args_[position_] == nullptr;
     if (none) ++position_;
     return none;
+  }
+  /// Consumes up to `count` of them.
+  void skip_nones(int count) {
+    while (count > 0 && skip_none()) --count;
   }
   [[noreturn]] void refuse(const char* name, const std::string& expected,
                            const std::string& got) const;

@@ -2,74 +2,24 @@
 // order, except that Packed is its bytes and then the text of packing.h.
 #include "dropforge/gemm.h"
 
-#include <algorithm>
 #include <array>
-#include <limits>
 
 #include "ffi/call.h"
+#include "ffi/operands.h"
 #include "ffi/packing.h"
-#include "gemm/matrix.h"
 
 namespace dropforge::ffi {
 namespace {
 
 using gemm::Format;
-using gemm::Layout;
 using gemm::Quantized;
 using tvm::ffi::Any;
 using tvm::ffi::PackedArgs;
-
-int read_size(Call& call, const char* name) {
-  const std::int64_t size = call.integer(name);
-  if (size < 1) call.refuse(name, "at least 1", std::to_string(size));
-  return static_cast<int>(std::min<std::int64_t>(size, std::numeric_limits<int>::max()));
-}
-
-/// Engines keep swizzled scales as one vector for each matrix. This gives such a vector its rows.
-void unflatten_scales(Quantized& q) {
-  Tensor& scales = q.scales;
-  const int rank = q.codes.rank;
-  if (q.layout != Layout::kSwizzledScales || rank < 2 || scales.rank != rank - 1) return;
-  const std::int64_t blocks = 2 * q.codes.shape[rank - 1] / gemm::tiles::block_size(q.format);
-  const std::int64_t rows = gemm::round_up(q.codes.shape[rank - 2], 128);
-  const std::int64_t columns = gemm::round_up(blocks, 4);
-  const std::int64_t size = scales.shape[rank - 2];
-  if (columns == 0 || size % columns != 0 || size / columns != rows) return;
-  scales.rank = rank;
-  scales.shape[rank - 2] = rows;
-  scales.shape[rank - 1] = columns;
-  scales.strides[rank - 1] = scales.strides[rank - 2];
-  scales.strides[rank - 2] *= columns;
-}
-
-Quantized read_quantized(Call& call, const char* name) {
-  Quantized q = call.members_of(name, [](Call& in) {
-    // A braced list is evaluated from left to right.
-    return Quantized{
-        .format = in.choice<Format>("format", {"mxfp4", "nvfp4", "fp8"}),
-        .codes = in.narrow_tensor("codes"),
-        .scales = in.narrow_tensor("scales"),
-        .layout = in.choice<Layout>("layout", {"row_major", "swizzled_scales", "aiter"}),
-        .tensor_scale = in.optional_tensor("tensor_scale"),
-        .divides = in.flag("divides"),
-        .block_rows = read_size(in, "block_rows"),
-        .block_columns = read_size(in, "block_columns")};
-  });
-  unflatten_scales(q);
-  return q;
-}
 
 /// None stands for all of its fields.
 std::optional<Quantized> read_optional_quantized(Call& call, const char* name) {
   if (call.skip_none()) return std::nullopt;
   return read_quantized(call, name);
-}
-
-gemm::Packed read_packed(Call& call, const char* name) {
-  return call.members_of(name, [](Call& in) {
-    const Tensor bytes = in.narrow_tensor("bytes");
-    return gemm::Packed{read_packing(in, "packing"), bytes};
-  });
 }
 
 Tensor read_dense(Call& call, const char* name) { return call.tensor(name); }
@@ -153,9 +103,8 @@ Any multiply(PackedArgs packed, auto read_a, auto read_b) {
                         .out = call.tensor("out"),
                         .bias = call.optional_tensor("bias"),
                         .gated = call.flag("gated"),
-                        .quantize = call.choice<gemm::Quantize>(
-                            "quantize", {"none", "mxfp4", "fp8_per_token", "fp8_per_128"}),
-                        .backend = call.choice<Backend>("backend", {"auto", "general"})};
+                        .quantize = read_quantize(call),
+                        .backend = read_backend(call)};
   const Scratch scratch(gemm::workspace_bytes(args), args.out.device);
   gemm::multiply(args, scratch.workspace(), current_stream(args.out.device));
   return nullptr;

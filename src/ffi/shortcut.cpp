@@ -91,7 +91,7 @@ class Borrowed {
   }
 
  private:
-  static constexpr std::size_t kCapacity = 64;
+  static constexpr std::size_t kCapacity = 256;  ///< A list of eight products has 184.
 
   bool read(PyObject* object, TVMFFIAny& value, DLTensor& tensor) {
     value = {};
