@@ -106,31 +106,48 @@ void copy(Device device, void* to, const void* from, std::size_t bytes) {
   std::memcpy(to, from, bytes);
 }
 
+#if DROPFORGE_CUDA
+namespace {
+
+std::shared_ptr<CUgraph_st> capture(const std::function<void(Stream)>& work) {
+  cudaStream_t stream = nullptr;
+  cudaGraph_t graph = nullptr;
+  check_cuda(cudaStreamCreate(&stream), "creating a stream");
+  check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "starting a capture");
+  try {
+    work(stream);
+  } catch (...) {
+    cudaStreamEndCapture(stream, &graph);  // An open capture would fail every later test.
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(stream, &graph), "ending a capture");
+  cudaStreamDestroy(stream);
+  return {graph, cudaGraphDestroy};
+}
+
+}  // namespace
+#endif
+
 std::function<void()> record([[maybe_unused]] Device device,
                              const std::function<void(Stream)>& work) {
 #if DROPFORGE_CUDA
   if (device.kind == Device::Kind::kCuda) {
-    cudaStream_t stream = nullptr;
-    cudaGraph_t graph = nullptr;
     cudaGraphExec_t ready = nullptr;
-    check_cuda(cudaStreamCreate(&stream), "creating a stream");
-    check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "starting a capture");
-    try {
-      work(stream);
-    } catch (...) {
-      cudaStreamEndCapture(stream, &graph);  // An open capture would fail every later test.
-      throw;
-    }
-    check_cuda(cudaStreamEndCapture(stream, &graph), "ending a capture");
-    check_cuda(cudaGraphInstantiate(&ready, graph), "instantiating a graph");
-    cudaGraphDestroy(graph);
-    cudaStreamDestroy(stream);
+    check_cuda(cudaGraphInstantiate(&ready, capture(work).get()), "instantiating a graph");
     return [owner = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
       check_cuda(cudaGraphLaunch(owner.get(), nullptr), "replaying a graph");
     };
   }
 #endif
   return [work] { work(nullptr); };
+}
+
+std::size_t count_launches([[maybe_unused]] const std::function<void(Stream)>& work) {
+  std::size_t nodes = 0;
+#if DROPFORGE_CUDA
+  check_cuda(cudaGraphGetNodes(capture(work).get(), nullptr, &nodes), "counting a graph's nodes");
+#endif
+  return nodes;
 }
 
 }  // namespace dropforge::test

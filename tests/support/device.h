@@ -64,4 +64,7 @@ void copy(Device device, void* to, const void* from, std::size_t bytes);
 /// Returns a function that does `work` again: a captured CUDA graph, or elsewhere `work` itself.
 std::function<void()> record(Device device, const std::function<void(Stream)>& work);
 
+/// Of CUDA work, which is captured and not run.
+std::size_t count_launches(const std::function<void(Stream)>& work);
+
 }  // namespace dropforge::test

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "gemm/cuda/kernels.h"
 #include "gemm/grouped/cuda/kernels.h"
+#include "gemm/grouped/run.h"
 #include "gemm/multiply.h"
 #include "gemm/reference.h"
 
@@ -32,6 +33,16 @@ void launch_product(const grouped::Launch& launch) {
 
 }  // namespace
 
+void grouped::run(const Call& call, const Plan& plan, Stream stream) {
+  const Device device = call.product.device;
+  const DeviceFacts* card = card_of(device);
+  std::optional<DeviceGuard> guard;
+  if (card != nullptr) guard.emplace(device.index);
+  stage_activations(call.product, plan.product, stream);
+  if (card == nullptr) return run_reference(plan.product.params, call.grouping);
+  launch_product({plan, call.grouping, device, *card, stream});
+}
+
 int suitable_block_size(int expected_rows) { return grouped::shape_for(expected_rows).tokens; }
 
 std::size_t workspace_bytes(const GroupedArgs& args) {
@@ -43,15 +54,9 @@ void multiply(const GroupedArgs& args, Workspace workspace, Stream stream) {
   const grouped::Call call = grouped::validate(args);
   if (call.has_no_work()) return;
   const Device device = call.product.device;
-  const DeviceFacts* card = card_of(device);
-  const grouped::Plan plan = make_plan(call, card, workspace.data);
+  const grouped::Plan plan = make_plan(call, card_of(device), workspace.data);
   Checker(grouped::kName, device).workspace(workspace, plan.product.workspace_bytes);
-
-  std::optional<DeviceGuard> guard;
-  if (card != nullptr) guard.emplace(device.index);
-  stage_activations(call.product, plan.product, stream);
-  if (card == nullptr) return run_reference(plan.product.params, call.grouping);
-  launch_product({plan, call.grouping, device, *card, stream});
+  run(call, plan, stream);
 }
 
 }  // namespace dropforge::gemm

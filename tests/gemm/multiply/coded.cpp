@@ -277,4 +277,18 @@ std::vector<double> requantize(std::vector<double> row, Quantize how) {
   return row;
 }
 
+double dot(const std::vector<double>& x, const std::vector<double>& y) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (std::size_t k = 0; k < x.size(); ++k) sum += x[k] * y[k];
+  return sum;
+}
+
+double rounding(DType dtype, double x) {
+  const int exponent = std::max(std::ilogb(x), dtype == DType::kFloat16 ? -14 : -126);
+  return std::ldexp(1, exponent - (dtype == DType::kFloat32   ? 24
+                                   : dtype == DType::kFloat16 ? 11
+                                                              : 8));
+}
+
 }  // namespace dropforge::test

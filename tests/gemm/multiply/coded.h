@@ -96,4 +96,8 @@ class Coded {
 /// What a row of activations decodes to once a call has quantised it.
 std::vector<double> requantize(std::vector<double> row, Quantize how);
 
+double dot(const std::vector<double>& x, const std::vector<double>& y);
+/// The most that rounding to `dtype` moves a number near x.
+double rounding(DType dtype, double x);
+
 }  // namespace dropforge::test

@@ -15,22 +15,7 @@ using testing::AssertionSuccess;
 
 constexpr int kGroup = 128;
 
-double dot(const std::vector<double>& x, const std::vector<double>& y) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (std::size_t k = 0; k < x.size(); ++k) sum += x[k] * y[k];
-  return sum;
-}
-
 double norm(const std::vector<double>& x) { return std::sqrt(dot(x, x)); }
-
-/// The most that rounding to `dtype` moves a number near x.
-double rounding(DType dtype, double x) {
-  const int exponent = std::max(std::ilogb(x), dtype == DType::kFloat16 ? -14 : -126);
-  return std::ldexp(1, exponent - (dtype == DType::kFloat32   ? 24
-                                   : dtype == DType::kFloat16 ? 11
-                                                              : 8));
-}
 
 template <class Visit>
 void for_each_element(const Array& array, Visit visit) {
