@@ -122,7 +122,7 @@ std::optional<std::string> find_stray_write(const Layout& layout, const std::byt
                                             const std::byte* after) {
   std::size_t first = layout.bytes();
   std::mutex mutex;
-  in_parallel(layout.bytes(), [&](std::size_t at, std::size_t bytes) {
+  layout.for_each_piece([&](std::size_t at, std::size_t bytes) {
     if (std::memcmp(before + at, after + at, bytes) == 0) return;
     const std::byte* changed = std::mismatch(before + at, before + at + bytes, after + at).first;
     const std::scoped_lock lock(mutex);
@@ -157,7 +157,8 @@ Groups row_groups(const Layout& layout) {
 void add_changed_inputs(const Layout& layout, const std::byte* before, Reference& reference) {
   for (const auto& [name, array] : layout.arrays()) {
     if (array.is_output() || layout.is_overwritten(name)) continue;
-    if (std::memcmp(before + array.offset, reference.whole + array.offset, array.bytes) != 0) {
+    if (std::memcmp(before + array.offset, reference.whole + array.offset, array.held_bytes()) !=
+        0) {
       reference.groups[name] = rows_of(array);
     }
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "bench/bank.h"
 #include "bench/codec.h"
 #include "bench/domain.h"
 #include "bench/random.h"
@@ -60,6 +61,15 @@ void settle_contest_prefill(dataset::Workload& workload) {
   Integers has_tokens(sequences);
   for (std::int64_t n = 0; n < sequences; ++n) has_tokens[n] = offsets[n] != offsets[n + 1] ? 1 : 0;
   workload.tensors["has_initial_state"] = {"bool", {sequences}, dataset::Offsets{has_tokens}};
+}
+
+void settle_contest_moe(dataset::Workload& workload) {
+  if (dataset::TensorSpec* bias = find_open_input(workload, "routing_bias")) {
+    bias->source = dataset::Random{dataset::Random::Fill::kUniform, -0.1, 0.1};
+  }
+  for (const char* name : {"gemm1_weights", "gemm2_weights"}) {
+    if (dataset::TensorSpec* weights = find_open_input(workload, name)) repeat_if_large(*weights);
+  }
 }
 
 }  // namespace dropforge::bench

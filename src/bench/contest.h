@@ -1,4 +1,4 @@
-// What FlashInfer's GDN prefill, the MLSys 2026 contest's, leaves unsaid or does its own way.
+// What FlashInfer's definitions, the MLSys 2026 contest's, leave unsaid or do their own way.
 #pragma once
 
 #include "dataset/workload.h"
@@ -12,5 +12,9 @@ namespace dropforge::bench {
 /// one. So a workload that has one gets a has_initial_state, as an engine would pass, and no other
 /// workload pays for it.
 void settle_contest_prefill(dataset::Workload& workload);
+
+/// A `random` routing bias is small, as a trained one is. With N(0, 1) it would send every token to
+/// the same few experts, and perhaps none to this device's.
+void settle_contest_moe(dataset::Workload& workload);
 
 }  // namespace dropforge::bench

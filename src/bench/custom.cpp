@@ -70,9 +70,9 @@ void fetch_custom_inputs(const Job& made, Worker& reference, Patience patience, 
   Json problem = made.layout.problem(1);
   problem["fetches"] = true;
   std::byte* const theirs = reference.block(made.layout);
-  copy_bytes(theirs, block, made.layout.bytes());
+  made.layout.copy_block(theirs, block);
   reference.ask({{"do", "run"}, {"problem", problem}}, patience);
-  copy_bytes(block, theirs, made.layout.bytes());
+  made.layout.copy_block(block, theirs);
 }
 
 }  // namespace dropforge::bench

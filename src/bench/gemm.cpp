@@ -1,12 +1,11 @@
 #include "bench/gemm.h"
 
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 
 #include "bench/gemm_reference.h"
-#include "dropforge/error.h"
+#include "bench/product.h"
 #include "dropforge/gemm.h"
 
 namespace dropforge::bench {
@@ -15,19 +14,6 @@ namespace {
 using gemm::Format;
 using gemm::Quantize;
 using gemm::Quantized;
-
-/// The inputs `name`_codes, `name`_scales and perhaps `name`_tensor_scale.
-Quantized operand(const Arguments& x, const std::string& name) {
-  Quantized q{.codes = x.tensor(name + "_codes"), .scales = x.tensor(name + "_scales")};
-  if (q.codes.dtype == DType::kFloat8E4M3) {
-    q.format = Format::kFp8;
-    q.block_rows = name == "a" ? 1 : 128;
-  } else if (q.scales.dtype == DType::kFloat8E4M3) {
-    q.format = Format::kNvfp4;
-    q.tensor_scale = x.find(name + "_tensor_scale");
-  }
-  return q;
-}
 
 /// The definitions differ only in which inputs they have. Weights are as they came.
 gemm::Args args_of(const Arguments& x) {
@@ -57,18 +43,11 @@ std::optional<Quantized> up_of(const Arguments& x) {
 }
 
 gemm::PackArgs pack_args(const Arguments& x) {
-  for (const std::string matrix : {"b", "up"}) {
-    for (const char* part : {"_codes", "_scales", "_tensor_scale"}) {
-      const std::string name = matrix + part;
-      if (x.has(name) && !x.is_constant(name)) {
-        throw ArgumentError(name + ": expected a constant input, since it is packed only once");
-      }
-    }
-  }
+  for (const char* matrix : {"b", "up"}) require_constant(x, matrix);
   return {operand(x, "b"), up_of(x), x.has("per_token") ? DType::kFloat8E4M3 : DType::kBFloat16};
 }
 
-Call call_of(const gemm::Args& args, const std::shared_ptr<std::byte>& packed = nullptr) {
+Call call_of(const gemm::Args& args, const std::optional<Allocations>& packed = {}) {
   return {gemm::workspace_bytes(args), [args, packed](Workspace workspace, Stream stream) {
             gemm::multiply(args, workspace, stream);
           }};
@@ -82,11 +61,9 @@ Call bind(const Arguments& x, Backend backend) {
 
 Call load(const Arguments& x, Backend backend, Processor& processor) {
   const gemm::PackArgs weights = pack_args(x);
-  const auto size = static_cast<std::int64_t>(gemm::packed_bytes(weights));
-  const std::shared_ptr<std::byte> memory = processor.allocate(size);
-  const Tensor bytes = Tensor::contiguous(memory.get(), DType::kUInt8, {size}, processor.device());
+  Allocations memory(processor);
   gemm::Args args = args_of(x);
-  args.b = gemm::pack(weights, bytes, processor.stream());
+  args.b = memory.pack(weights);
   args.gated = weights.up.has_value();
   args.backend = backend;
   return call_of(args, memory);
@@ -122,30 +99,20 @@ Reference reference(const Arguments& x, std::uint64_t seed) {
   return sample_product(args_of(x), up_of(x), seed);
 }
 
-/// Widening is exact and sums are fp32, so only the result is rounded.
-double exact_bound(const Hardware* /*hardware*/, Backend /*backend*/) { return kRoundingBound; }
-
-/// Hopper's FP8 tensor cores truncate their sums.
-double fp8_bound(const Hardware* hardware, Backend backend) {
-  const bool truncates =
-      hardware == nullptr || (hardware->compute_capability == 90 && backend == Backend::kAuto);
-  return truncates ? 5e-3 : kRoundingBound;
-}
-
-/// The CPU has only plain loops for these.
-constexpr Cost kQuick{.bytes = 4e6, .flop = 0.1e9};
-
 constexpr Operator packed(decltype(Operator::bound) bound) {
   return {.cost = packed_cost,
           .reference = reference,
           .load = load,
           .bound = bound,
-          .quick_limit = kQuick};
+          .quick_limit = kQuickProduct};
 }
 
 constexpr Operator as_stored(decltype(Operator::bound) bound) {
-  return {
-      .cost = cost, .bind = bind, .reference = reference, .bound = bound, .quick_limit = kQuick};
+  return {.cost = cost,
+          .bind = bind,
+          .reference = reference,
+          .bound = bound,
+          .quick_limit = kQuickProduct};
 }
 
 }  // namespace

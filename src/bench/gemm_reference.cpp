@@ -8,57 +8,10 @@
 
 #include "bench/narrow.h"
 #include "bench/random.h"
-#include "core/dtype.h"
+#include "bench/rows.h"
 
 namespace dropforge::bench {
 namespace {
-
-using Doubles = std::vector<double>;
-
-struct Span {
-  std::int64_t first;
-  std::int64_t size;
-
-  [[nodiscard]] std::string text(const std::string& unit) const {
-    if (size == 1) return unit + " " + std::to_string(first);
-    return unit + "s " + std::to_string(first) + " to " + std::to_string(first + size - 1);
-  }
-};
-
-/// The last span takes what is left over.
-std::vector<Span> cut(std::int64_t size, std::int64_t least) {
-  std::vector<Span> spans;
-  for (std::int64_t first = 0; first < size; first += spans.back().size) {
-    spans.push_back({first, size - first < 2 * least ? size - first : least});
-  }
-  return spans;
-}
-
-Doubles token_of(const gemm::Args& args, std::int64_t l, std::int64_t token) {
-  using enum gemm::Quantize;
-  if (const auto* a = std::get_if<gemm::Quantized>(&args.a))
-    return narrow::decode_row(*a, l, token);
-  const std::vector<float> x = narrow::read_row(std::get<Tensor>(args.a), l, token);
-  if (args.quantize == kNone) return {x.begin(), x.end()};
-  if (args.quantize == kMxfp4)
-    return narrow::round_trip(x, {gemm::Format::kMxfp4, gemm::Rule::kEven});
-  return narrow::round_trip(
-      x, {gemm::Format::kFp8, gemm::Rule::kFree, 1, args.quantize == kFp8PerToken});
-}
-
-double dot(const Doubles& a, const Doubles& b) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (std::size_t k = 0; k < a.size(); ++k) sum += a[k] * b[k];
-  return sum;
-}
-
-double bias_of(const gemm::Args& args, std::int64_t l, std::int64_t column) {
-  if (!args.bias) return 0;
-  const Tensor& t = *args.bias;
-  return load_float(t.data, t.dtype,
-                    (t.rank == 2 ? l * t.strides[0] : 0) + column * t.strides[t.rank - 1]);
-}
 
 /// The groups of one strip of columns. Each of its weights is decoded once, for them all.
 std::vector<Group> solve_strip(const gemm::Args& args, const std::optional<gemm::Quantized>& up,
@@ -73,7 +26,7 @@ std::vector<Group> solve_strip(const gemm::Args& args, const std::optional<gemm:
          "matrix " + std::to_string(l) + ", " + band.text("token") + ", " + strip.text("column"),
          Doubles(band.size * strip.size)});
     for (std::int64_t t = 0; t < band.size; ++t)
-      tokens.push_back(token_of(args, l, band.first + t));
+      tokens.push_back(token_of(args.a, args.quantize, l, band.first + t));
   }
   for (std::int64_t i = 0; i < strip.size; ++i) {
     const std::int64_t column = strip.first + i;
@@ -82,7 +35,7 @@ std::vector<Group> solve_strip(const gemm::Args& args, const std::optional<gemm:
     auto token = tokens.begin();
     for (Group& group : groups) {
       for (std::int64_t t = 0; t < group.rows; ++t, ++token) {
-        const double y = dot(*token, weights) + bias_of(args, l, column);
+        const double y = dot(*token, weights) + bias_of(args.bias, l, column);
         group.values[t * strip.size + i] = up ? y / (1 + std::exp(-y)) * dot(*token, ups) : y;
       }
     }

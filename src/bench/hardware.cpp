@@ -158,10 +158,14 @@ double Peaks::least_us(Cost cost, int sets) const {
   return std::max((cost.bytes - cache_bytes / sets) / bytes_per_us, cost.flop / flop_per_us);
 }
 
-int Hardware::sets(Cost cost) const {
+Rotation Hardware::rotation(Cost cost, double bank_bytes) const {
   constexpr double kRotateBytes = 256 << 20;
-  if (device == Device::cpu() || is_software) return 1;
-  return std::clamp(std::ceil(kRotateBytes / cost.bytes), 2.0, 128.0);
+  constexpr double kMostBankBytes = 24e9;
+  if (device == Device::cpu() || is_software) return {};
+  double sets =
+      std::clamp(std::ceil(kRotateBytes / cost.bytes), bank_bytes == 0 ? 2.0 : 1.0, 128.0);
+  if (bank_bytes != 0) sets = std::clamp(std::floor(kMostBankBytes / bank_bytes), 1.0, sets);
+  return {static_cast<int>(sets), sets == 1 ? 2 : 1};
 }
 
 Hardware describe_hardware(Device device) {

@@ -40,6 +40,12 @@ struct Peaks {
   [[nodiscard]] double least_us(Cost cost, int sets) const;
 };
 
+/// A timed replay calls each of `sets` copies of the tensors in turn, `laps` times over.
+struct Rotation {
+  int sets = 1;
+  int laps = 1;
+};
+
 struct Hardware {
   Device device;
   std::string name;
@@ -49,8 +55,9 @@ struct Hardware {
   Peaks peaks;
   bool is_software = false;  ///< a WebGPU adapter that is really the CPU
 
-  /// How many copies of its tensors a call is timed on: on a card, enough to exceed the L2.
-  [[nodiscard]] int sets(Cost cost) const;
+  /// On a card, enough copies to exceed the L2. `bank_bytes` is the size of one, if it holds a bank
+  /// of experts, and otherwise 0. A bank is copied only for a call that reads too little of it.
+  [[nodiscard]] Rotation rotation(Cost cost, double bank_bytes) const;
 };
 
 /// Throws DeviceError, with the reason, if it is a card or an adapter that cannot be used.

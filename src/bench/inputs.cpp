@@ -21,6 +21,7 @@ using dataset::Random;
 
 /// Integer outputs start as this, since all ones is -1, which many of them hold by right.
 constexpr int kIntegerPoison = 0xA5;
+constexpr int kMaxChoiceRange = 4096;
 
 /// 2^16 draws of N(0, 1). Picking among them is many times as fast as drawing afresh.
 const std::vector<float>& normal_table() {
@@ -39,6 +40,11 @@ const std::vector<float>& normal_table() {
 
 float draw_normal(const RandomStream& random, std::size_t i) {
   return normal_table()[random.bits(i) >> 48];
+}
+
+/// At least 1.
+std::int64_t row_size(const Array& array) {
+  return array.spec->shape.empty() ? 1 : std::max<std::int64_t>(array.spec->shape.back(), 1);
 }
 
 void take_softmax(std::span<float> row) {
@@ -86,7 +92,7 @@ void shape_row(const Random& recipe, const RandomStream& random, std::size_t fir
 
 void draw_floats(const Random& recipe, const RandomStream& random, Trial::Kind kind,
                  const Array& array, std::byte* data) {
-  const std::int64_t width = array.spec->shape.empty() ? 1 : array.spec->shape.back();
+  const std::int64_t width = row_size(array);
   const bool plain = recipe.fill == Random::Fill::kNormal || recipe.fill == Random::Fill::kSoftmax;
   const float most = plain && array.codec->bytes == 1 ? 2 : INFINITY;  // as upstream clips FP8
   float scale = 1;
@@ -189,6 +195,28 @@ void draw_integers(const RandomStream& random, const Array& array, std::byte* da
   }
 }
 
+/// Each row draws its values in turn, from those that it lacks. The r-th from the top of the range
+/// has the odds r^-skew.
+void draw_choices(double skew, const RandomStream& random, const Array& array, std::byte* data) {
+  const dataset::IndexRange<std::int64_t> range = range_of(array);
+  const std::int64_t width = row_size(array);
+  std::vector<double> all(range.high - range.low);
+  for (std::size_t rank = 0; rank < all.size(); ++rank) all[rank] = std::pow(rank + 1, -skew);
+#pragma omp parallel for schedule(static)
+  for (std::int64_t first = 0; first < array.count; first += width) {
+    std::vector<double> odds = all;
+    for (std::int64_t i = first; i < first + width; ++i) {
+      double rest = random.uniform(i) * std::accumulate(odds.begin(), odds.end(), 0.0);
+      std::int64_t pick = 0;
+      for (std::int64_t rank = 0; rank < std::ssize(odds) && rest >= 0; rest -= odds[rank++]) {
+        if (odds[rank] != 0) pick = rank;
+      }
+      odds[pick] = 0;
+      array.codec->store(data, i, range.high - 1 - pick);
+    }
+  }
+}
+
 /// So that an answer which was kept from another trial is wrong.
 void disturb(const std::string& name, const Array& array, std::byte* data) {
   const Codec& codec = *array.codec;
@@ -209,6 +237,8 @@ void fill_dense(const dataset::Workload& workload, const std::string& name, cons
   if (const auto* recipe = std::get_if<Random>(&spec.source)) {
     const RandomStream random(trial.seed(workload), name);
     if (recipe->fill == Random::Fill::kKeyPages) return draw_key_pages(random, array, data);
+    if (recipe->fill == Random::Fill::kChoices)
+      return draw_choices(recipe->skew, random, array, data);
     if (recipe->is_quantized()) return draw_quantized(recipe->fill, random, array, data);
     codec.is_float() ? draw_floats(*recipe, random, trial.kind, array, data)
                      : draw_integers(random, array, data);
@@ -232,7 +262,13 @@ void check_sources(const dataset::Workload& workload, const Layout& layout) {
       dataset::locate_tensor(*stored, spec);
     } else if (std::holds_alternative<Random>(spec.source) && !array.codec->is_float()) {
       const auto [low, high, distinct] = range_of(array);
-      const std::int64_t needed = distinct ? array.count : std::min<std::int64_t>(array.count, 1);
+      const bool choices = std::get<Random>(spec.source).fill == Random::Fill::kChoices;
+      if (choices && (distinct || static_cast<double>(high) - low > kMaxChoiceRange)) {
+        throw FileError(workload.place + ": " + name + ": choices need a range of at most " +
+                        std::to_string(kMaxChoiceRange) + " values, and not a distinct one");
+      }
+      const std::int64_t needed =
+          distinct ? array.count : std::min(array.count, choices ? row_size(array) : 1);
       if (static_cast<double>(high) - low < needed) {
         throw FileError(workload.place + ": " + name + ": its range has too few values to draw");
       }
@@ -243,6 +279,12 @@ void check_sources(const dataset::Workload& workload, const Layout& layout) {
 void fill_input(const dataset::Workload& workload, const std::string& name, const Array& array,
                 Trial trial, std::byte* block) {
   if (array.spec->constant) trial = {};
+  if (array.spec->period != 0) {
+    Array period = array;
+    period.count = static_cast<std::int64_t>(array.held_bytes()) / array.codec->bytes;
+    fill_dense(workload, name, period, trial, block + array.offset);
+    return;
+  }
   if (array.contiguous) {
     fill_dense(workload, name, array, trial, block + array.offset);
     return;
@@ -256,8 +298,8 @@ void fill_input(const dataset::Workload& workload, const std::string& name, cons
 
 void fill_block(const dataset::Workload& workload, const Layout& layout, Trial trial,
                 std::byte* block) {
-  in_parallel(layout.bytes(),
-              [&](std::size_t at, std::size_t bytes) { std::memset(block + at, kPoison, bytes); });
+  layout.for_each_piece(
+      [&](std::size_t at, std::size_t bytes) { std::memset(block + at, kPoison, bytes); });
   for (const auto& [name, array] : layout.arrays()) {
     if (!array.is_output()) {
       fill_input(workload, name, array, trial, block);

@@ -99,7 +99,7 @@ struct Judge::Round {
   std::byte* hand_to(Worker& worker, Patience patience) const {
     worker.load(patience);
     std::byte* const block = worker.block(job.layout);
-    copy_bytes(block, inputs, job.layout.bytes());
+    job.layout.copy_block(block, inputs);
     return block;
   }
 };
@@ -154,7 +154,9 @@ Judge::Round Judge::prepare(const Job& job, Trial trial) {
   const bool custom = has_custom_inputs(*job.workload);
   Round round{custom ? make_custom_inputs(job, trial, reference_worker_, patience_) : job, trial};
   const Layout& layout = round.job.layout;
-  round.problem = layout.problem(hardware_.sets(job.cost));
+  const Rotation rotation = hardware_.rotation(job.cost, layout.repeats() ? layout.bytes() : 0);
+  round.problem = layout.problem(rotation.sets);
+  round.problem["laps"] = rotation.laps;
   if (may_leave_out_lse(*task_.definition)) round.problem["least_outputs"] = 1;
   round.inputs = inputs_.reserve(layout.bytes());
   fill_block(*round.job.workload, layout, trial, round.inputs);

@@ -93,6 +93,28 @@ void Layout::place(const std::string& name) {
   bytes_ += (array.bytes + kAlignment - 1) / kAlignment * kAlignment + kGuardBytes;
 }
 
+bool Layout::repeats() const {
+  return std::ranges::any_of(arrays_,
+                             [](const auto& entry) { return entry.second.spec->period != 0; });
+}
+
+void Layout::for_each_piece(const std::function<void(std::size_t, std::size_t)>& work) const {
+  std::map<std::size_t, std::size_t> holes{{bytes_, bytes_}};
+  for (const auto& [name, array] : arrays_) {
+    if (array.spec->period != 0)
+      holes[array.offset + array.held_bytes()] = array.offset + array.bytes;
+  }
+  std::size_t first = 0;
+  for (const auto& [start, end] : holes) {
+    in_parallel(start - first, [&](std::size_t at, std::size_t bytes) { work(first + at, bytes); });
+    first = end;
+  }
+}
+
+void Layout::copy_block(std::byte* to, const std::byte* from) const {
+  for_each_piece([&](std::size_t at, std::size_t run) { std::memcpy(to + at, from + at, run); });
+}
+
 const Array* Layout::find(const std::string& name) const {
   const auto found = arrays_.find(name);
   return found == arrays_.end() ? nullptr : &found->second;
@@ -128,6 +150,7 @@ Json Layout::describe(const dataset::Argument& argument) const {
             {"strides", array.strides},
             {"offset", array.offset},
             {"bytes", array.bytes},
+            {"period", array.spec->period},
             {"constant", argument.constant}};
   }
   Json value;
@@ -148,11 +171,6 @@ void in_parallel(std::size_t bytes, const std::function<void(std::size_t, std::s
   for (std::size_t first = 0; first < bytes; first += kPiece) {
     work(first, std::min(kPiece, bytes - first));
   }
-}
-
-void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
-  in_parallel(bytes,
-              [&](std::size_t at, std::size_t run) { std::memcpy(to + at, from + at, run); });
 }
 
 }  // namespace dropforge::bench

@@ -30,6 +30,8 @@ struct Array {
   [[nodiscard]] bool is_output() const {
     return std::holds_alternative<dataset::Output>(spec->source);
   }
+  /// Of one that repeats, a block in host memory holds only the first period.
+  [[nodiscard]] std::size_t held_bytes() const { return spec->period == 0 ? bytes : spec->period; }
   /// "[1, 2, 3]", for element `i` in row-major order.
   [[nodiscard]] std::string index(std::int64_t i) const;
   /// Covers the elements with runs of bytes: where each is in a copy with no gaps, and in a block.
@@ -47,6 +49,12 @@ class Layout {
   /// An output that is in place has its input's memory.
   [[nodiscard]] const std::map<std::string, Array>& arrays() const { return arrays_; }
 
+  /// Whether any array repeats.
+  [[nodiscard]] bool repeats() const;
+  /// Splits what a block in host memory holds among the threads.
+  void for_each_piece(const std::function<void(std::size_t at, std::size_t bytes)>& work) const;
+  void copy_block(std::byte* to, const std::byte* from) const;
+
   [[nodiscard]] const Array* find(const std::string& name) const;
   /// Whether an output is in place over this input.
   [[nodiscard]] bool is_overwritten(const std::string& input) const;
@@ -55,8 +63,9 @@ class Layout {
 
   /// For a worker that keeps `sets` copies of the block: {"definition", "workload", "bytes",
   /// "sets", "autograd", "inputs", "outputs", "extras"}. Arguments come in the order of the call,
-  /// each with "name" and "constant", and "value" or "dtype", "shape", "strides", "offset" and
-  /// "bytes". Extras are the workload's tensors that are no argument, which only the library reads.
+  /// each with "name" and "constant", and "value" or "dtype", "shape", "strides", "offset",
+  /// "bytes" and "period". Extras are the workload's tensors that are no argument, which only the
+  /// library reads.
   [[nodiscard]] Json problem(int sets) const;
 
  private:
@@ -73,7 +82,5 @@ class Layout {
 /// Splits [0, bytes) among the threads.
 void in_parallel(std::size_t bytes,
                  const std::function<void(std::size_t first, std::size_t bytes)>& work);
-
-void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
 
 }  // namespace dropforge::bench

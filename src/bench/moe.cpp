@@ -28,32 +28,17 @@ struct Request {
   }
 };
 
-int count_of(const Arguments& x, const std::string& name, int most = 1 << 30) {
-  const double value = x.scalar(name);
-  if (value >= 0 && value <= most) return static_cast<int>(value);
-  throw ArgumentError(name + ": expected 0 to " + std::to_string(most) + ", got " +
-                      std::to_string(static_cast<std::int64_t>(value)));
-}
-
 Request request_of(const Arguments& x) {
   Request request{.ids = x.tensor("ids"),
-                  .alignment = {.block_size = count_of(x, "block_size"),
+                  .alignment = {.block_size = x.count("block_size"),
                                 .slots = x.tensor("slots"),
                                 .block_experts = x.tensor("block_experts"),
                                 .total = x.tensor("total")}};
   if (!x.has("logits")) {
-    request.alignment.experts = count_of(x, "num_experts");
+    request.alignment.experts = x.count("num_experts");
     return request;
   }
-  request.routing = {.logits = x.tensor("logits"),
-                     .weights = x.tensor("weights"),
-                     .ids = request.ids,
-                     .score = static_cast<moe::Score>(count_of(x, "score", 2)),
-                     .bias = x.find("bias"),
-                     .groups = count_of(x, "groups"),
-                     .top_groups = count_of(x, "top_groups"),
-                     .renormalize = x.scalar("renormalize") != 0,
-                     .scale = static_cast<float>(x.scalar("scale"))};
+  request.routing = router_of(x, x.tensor("weights"), request.ids);
   request.alignment.experts = moe::validate_route(*request.routing).logits.columns;
   return request;
 }
@@ -112,6 +97,18 @@ constexpr Operator kMoe{.cost = cost,
                         .quick_limit = {.bytes = 1e6}};
 
 }  // namespace
+
+moe::RouteArgs router_of(const Arguments& x, const Tensor& weights, const Tensor& ids) {
+  return {.logits = x.tensor("logits"),
+          .weights = weights,
+          .ids = ids,
+          .score = static_cast<moe::Score>(x.count("score", 2)),
+          .bias = x.find("bias"),
+          .groups = x.count("groups"),
+          .top_groups = x.count("top_groups"),
+          .renormalize = x.scalar("renormalize") != 0,
+          .scale = static_cast<float>(x.scalar("scale"))};
+}
 
 const Operator* find_moe(std::string_view definition) {
   return definition == "moe_route_align" || definition == "moe_align" ? &kMoe : nullptr;

@@ -6,7 +6,9 @@
 #include "bench/gdn_layer.h"
 #include "bench/gdn_verify.h"
 #include "bench/gemm.h"
+#include "bench/grouped.h"
 #include "bench/moe.h"
+#include "bench/moe_layer.h"
 #include "bench/quantize.h"
 #include "core/dtype.h"
 #include "dropforge/error.h"
@@ -66,6 +68,17 @@ double Arguments::scalar(const std::string& name) const {
   return value.is_number() ? value.get<double>() : value == true;
 }
 
+int Arguments::count(const std::string& name, int most) const {
+  const double value = scalar(name);
+  if (value >= 0 && value <= most) return static_cast<int>(value);
+  throw ArgumentError(name + ": expected 0 to " + std::to_string(most) + ", got " +
+                      std::to_string(static_cast<std::int64_t>(value)));
+}
+
+std::size_t Arguments::period(const std::string& name) const {
+  return argument(name, "tensor").value("period", std::size_t{0});
+}
+
 bool Arguments::is_constant(const std::string& name) const {
   return argument(name, "input").at("constant");
 }
@@ -78,8 +91,8 @@ double bytes_of(const std::optional<Tensor>& tensor) {
 }
 
 const Operator* find_operator(std::string_view definition) {
-  for (const auto find :
-       {find_gdn, find_gdn_layer, find_gdn_verify, find_gemm, find_moe, find_quantize}) {
+  for (const auto find : {find_gdn, find_gdn_layer, find_gdn_verify, find_gemm, find_grouped,
+                          find_moe, find_moe_layer, find_quantize}) {
     if (const Operator* found = find(definition)) return found;
   }
   return nullptr;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -27,7 +28,11 @@ class Arguments {
   [[nodiscard]] std::optional<Tensor> find(const std::string& name) const;
   [[nodiscard]] Tensor tensor(const std::string& name) const;
   [[nodiscard]] double scalar(const std::string& name) const;
+  /// A scalar that must be from 0 to `most`.
+  [[nodiscard]] int count(const std::string& name, int most = 1 << 30) const;
   [[nodiscard]] bool is_constant(const std::string& name) const;
+  /// In bytes, or 0. Host memory holds only the first period of a tensor that has one.
+  [[nodiscard]] std::size_t period(const std::string& name) const;
 
  private:
   [[nodiscard]] const Json* look_up(const std::string& name) const;
@@ -52,7 +57,8 @@ constexpr Cost kQuickLimit{.bytes = 60e6, .flop = 10e9};
 
 /// All but `bind` and `load` take host memory.
 struct Operator {
-  /// Reads only integer inputs. Throws ArgumentError if this is no call of the operator.
+  /// Reads only integer inputs and `cost_reads`. Throws ArgumentError if this is no call of the
+  /// operator.
   Cost (*cost)(const Arguments&);
   Call (*bind)(const Arguments&, Backend);
   /// Whether the library multiplies in 16 bits there; with no hardware, whether any solution may.
@@ -70,6 +76,7 @@ struct Operator {
   /// In place of `tensor_cores`, for an operator with a bound of its own on float results.
   double (*bound)(const Hardware*, Backend) = nullptr;
   Cost quick_limit = kQuickLimit;
+  std::span<const std::string_view> cost_reads = {};  ///< float inputs, such as a router's
 };
 
 /// Null for a definition that the library does not implement.

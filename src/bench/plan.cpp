@@ -79,12 +79,15 @@ std::vector<Entrant> entrants_of(const Task& task, const dataset::Dataset& datas
 }
 
 Cost library_cost(const Operator& op, const Job& job) {
-  // Address space only: of these pages, just those of indices and flags are ever touched.
+  // Address space only: of these pages, just those that the cost reads are ever touched.
   Mapping memory;
   std::byte* const block = memory.reserve(job.layout.bytes());
   for (const auto& [name, array] : job.layout.arrays()) {
-    if (array.is_output() || array.codec->is_float() || array.spec->dtype == "int8") continue;
-    fill_input(*job.workload, name, array, {}, block);
+    const bool is_index =
+        !array.is_output() && !array.codec->is_float() && array.spec->dtype != "int8";
+    if (is_index || std::ranges::count(op.cost_reads, name) != 0) {
+      fill_input(*job.workload, name, array, {}, block);
+    }
   }
   try {
     return op.cost(Arguments(job.layout.problem(1), block));

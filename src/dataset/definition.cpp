@@ -184,7 +184,8 @@ class Reader {
     const Element& element = *find_element(input.dtype);
     if (const auto fill = extra(field, "fill")) {
       input.random = parse_random(field["dropforge"], input.dtype);
-      if (element.kind != Element::Kind::kFloat && !input.random.is_quantized()) {
+      if (element.kind != Element::Kind::kFloat && !input.random.is_quantized() &&
+          input.random.fill != Random::Fill::kChoices) {
         fill->fail("needs a floating dtype");
       }
     }
@@ -344,9 +345,18 @@ Random parse_random(const Field& recipe, const std::string& dtype) {
   using enum Random::Fill;
   Random random{static_cast<Random::Fill>(recipe["fill"].one_of(
       {"normal", "unit_rows", "sigmoid", "uniform", "log_decay", "mxfp4_codes", "mxfp4_scales",
-       "nvfp4_codes", "nvfp4_scales", "fp8_codes", "fp8_scales"}))};
+       "nvfp4_codes", "nvfp4_scales", "fp8_codes", "fp8_scales", "choices"}))};
   random.stated = true;
   if (random.is_quantized()) check_quantized_dtype(recipe["fill"], random.fill, dtype);
+  if (random.fill == kChoices) {
+    if (dtype != "int32" && dtype != "int64") {
+      recipe["fill"].fail("needs int32 or int64, got " + dtype);
+    }
+    if (const auto skew = recipe.find("skew")) {
+      random.skew = skew->number();
+      if (random.skew < 0 || random.skew > 16) skew->expected("a number from 0 to 16");
+    }
+  }
   if (random.fill != kUniform && random.fill != kLogDecay) return random;
   random.low = recipe["low"].number();
   random.high = recipe["high"].number();

@@ -42,6 +42,7 @@ struct Random {
     kNvfp4Scales,
     kFp8Codes,
     kFp8Scales,
+    kChoices,
     // No file names the rest. They are what `random` means to other harnesses: see bench/domain.h.
     kSoftmax,
     kFanIn,       ///< N(0, 1) over the square root of the last axis
@@ -57,6 +58,7 @@ struct Random {
   double low = 0;
   double high = 0;
   bool stated = false;  ///< A file names the fill.
+  double skew = 0;      ///< of kChoices
 
   [[nodiscard]] bool is_quantized() const {
     return fill >= Fill::kMxfp4Codes && fill <= Fill::kFp8Scales;
@@ -111,7 +113,7 @@ Definition parse_definition(const Field& document, Dialect dialect, Findings& fi
 /// A name that becomes one step of a path, as those of definitions, op types and authors do.
 std::string parse_file_name(const Field& field);
 
-/// The parameters of a fill other than "offsets" and "custom", for an input of that dtype.
+/// The parameters of a fill other than a workload's own, for an input of that dtype.
 Random parse_random(const Field& recipe, const std::string& dtype);
 
 }  // namespace dropforge::dataset

@@ -32,6 +32,29 @@ Offsets parse_offsets(const Field& lengths, const TensorSpec& spec) {
   return offsets;
 }
 
+/// Run i is so many rows of i, and then -1 up to a multiple of the alignment.
+Offsets parse_runs(const Field& recipe, const TensorSpec& spec) {
+  constexpr std::int64_t kMaxRows = 1 << 22;
+  const Field lengths = recipe["lengths"];
+  if (spec.dtype != "int32" && spec.dtype != "int64") {
+    lengths.fail("runs need int32 or int64, got " + spec.dtype);
+  }
+  const std::int64_t alignment = recipe["alignment"].count();
+  if (alignment == 0 || alignment > kMaxRows) recipe["alignment"].expected("1 to 2^22");
+  std::vector<std::int64_t> rows;
+  std::int64_t run = 0;
+  for (const Field& length : lengths.elements()) {
+    if (length.count() > kMaxRows - std::ssize(rows)) lengths.fail("gives more than 2^22 rows");
+    rows.insert(rows.end(), length.count(), run++);
+    rows.resize((rows.size() + alignment - 1) / alignment * alignment, -1);
+  }
+  if (spec.shape != Shape{std::ssize(rows)}) {
+    lengths.fail("gives " + std::to_string(rows.size()) + " rows, but the axes give the shape " +
+                 Json(spec.shape).dump());
+  }
+  return {std::move(rows)};
+}
+
 double parse_scalar(const Field& value, const Element& element) {
   if (value.json().is_boolean()) return static_cast<double>(value.boolean());
   const double number = value.number();
@@ -239,6 +262,8 @@ class Reader {
       input["type"].expected("scalar, since the definition gives no shape");
     } else if (fill == "offsets") {
       spec.source = parse_offsets((*recipe)["lengths"], spec);
+    } else if (fill == "runs") {
+      spec.source = parse_runs(*recipe, spec);
     } else if (recipe) {
       spec.source = parse_random(*recipe, spec.dtype);
     }

@@ -20,7 +20,7 @@ namespace dropforge::dataset {
 
 using Axes = std::map<std::string, std::int64_t>;
 
-/// 0, then the running sum of the sequences' lengths.
+/// Integers that follow from lengths: their running sum from 0, or the run that each row is in.
 struct Offsets {
   std::vector<std::int64_t> values;
 };
@@ -49,6 +49,8 @@ struct TensorSpec {
   std::optional<IndexRange<std::int64_t>> range = {};  ///< Random integers are drawn from it.
   std::string in_place = {};  ///< of an output: the input whose memory it is, or empty
   bool constant = false;
+  /// If not 0, random values repeat after so many bytes. No file sets it: see bench/bank.h.
+  std::size_t period = 0;
 
   /// The one stored tensor, the shards, or nothing.
   [[nodiscard]] std::span<const Stored> stored() const;

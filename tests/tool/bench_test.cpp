@@ -235,6 +235,17 @@ TEST(Float8, HasTheFormatsValuesAndRoundsToEven) {
   }
 }
 
+/// A target counts the experts that are expected to be chosen, and the judge those that are. So a
+/// workload's routing must choose the nearest whole number of them.
+double half_an_expert_us(const Job& job) {
+  double bytes = 0;
+  for (const auto& [name, array] : job.layout.arrays()) {
+    if (array.spec->constant && job.layout.repeats()) bytes += array.bytes;
+  }
+  return bytes == 0 ? 0
+                    : bytes / job.workload->axes.at("experts") / 2 / h200_ceilings().bytes_per_us;
+}
+
 TEST(Floor, MatchesTheFiguresThatTheTargetsWereSetWith) {
   int jobs = 0;
   const Plan plan = plan_of({.tags = {"target"}});
@@ -245,12 +256,12 @@ TEST(Floor, MatchesTheFiguresThatTheTargetsWereSetWith) {
                        name == "gdn_verify" || name == "gemm_fp8_block";
     for (const Job& job : task.jobs) {
       const double recorded = Json::parse(job.workload->text)["dropforge"]["targets"]["floor_us"];
-      EXPECT_NEAR(h200_ceilings().floor_us(job.cost), recorded, rough ? recorded / 100 : 0.05)
-          << job.workload->uuid;
+      const double slack = rough ? recorded / 100 : 0.05 + half_an_expert_us(job);
+      EXPECT_NEAR(h200_ceilings().floor_us(job.cost), recorded, slack) << job.workload->uuid;
       ++jobs;
     }
   }
-  EXPECT_EQ(jobs, 56);
+  EXPECT_EQ(jobs, 67);
 }
 
 TEST(Peaks, AllowForWhatStaysInTheCache) {

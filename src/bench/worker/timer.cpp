@@ -35,8 +35,9 @@ void Timer::run(const Json& problem, std::byte* block) {
 Timing Timer::time(const Json& problem, std::byte* block, Sampling sampling) {
   bind(problem);
   const int sets = std::ssize(sets_);
+  const int calls = sets * problem.value("laps", 1);
   const auto call_all = [&] {
-    for (int set = 0; set < sets; ++set) callee_.call(set);
+    for (int call = 0; call < calls; ++call) callee_.call(call % sets);
   };
 
   // The graph is recorded on an earlier trial's inputs, so what it leaves out comes out wrong.
@@ -67,8 +68,8 @@ Timing Timer::time(const Json& problem, std::byte* block, Sampling sampling) {
   }
   read_back(std::random_device()() % sets, block);
   has_run_ = false;
-  if (agrees) return {median / sets, ""};
-  return {fresh / sets, "timed on fresh memory: it is much faster when a call is repeated"};
+  if (agrees) return {median / calls, ""};
+  return {fresh / calls, "timed on fresh memory: it is much faster when a call is repeated"};
 }
 
 void Timer::bind(const Json& problem) {
@@ -76,6 +77,11 @@ void Timer::bind(const Json& problem) {
   problem_ = nullptr;
   has_run_ = false;
   bytes_ = problem.at("bytes");
+  repeats_.clear();
+  for (const Json& input : problem.at("inputs")) {
+    if (input.value("period", 0) == 0) continue;
+    repeats_.push_back({input.at("offset"), input.at("period"), input.at("bytes")});
+  }
   sets_.resize(problem.at("sets"));
   if (const std::size_t needed = sets_.size() * bytes_; needed > capacity_) {
     capacity_ = 0;
@@ -88,8 +94,23 @@ void Timer::bind(const Json& problem) {
   problem_ = problem;
 }
 
+void Timer::copy_held(std::byte* to, const std::byte* from) {
+  std::size_t first = 0;
+  for (const auto [offset, period, bytes] : repeats_) {
+    processor_.copy(to + first, from + first, offset + period - first);
+    first = offset + bytes;
+  }
+  processor_.copy(to + first, from + first, bytes_ - first);
+}
+
 void Timer::restore(const std::byte* block, int sets) {
-  processor_.copy(sets_[0], block, bytes_);
+  copy_held(sets_[0], block);
+  for (const auto [offset, period, bytes] : repeats_) {
+    std::byte* const data = sets_[0] + offset;
+    for (std::size_t done = period; done < bytes; done *= 2) {
+      processor_.copy(data + done, data, std::min(done, bytes - done));
+    }
+  }
   replicate(sets);
 }
 
@@ -101,7 +122,7 @@ void Timer::replicate(int sets) {
 void Timer::read_back(int set, std::byte* block) {
   processor_.wait();
   callee_.collect(set);
-  processor_.copy(block, sets_[set], bytes_);
+  copy_held(block, sets_[set]);
   processor_.wait();
 }
 

@@ -33,12 +33,20 @@ class Timer {
   /// One direct call.
   void run(const Json& problem, std::byte* block);
 
-  /// On a card, a graph holds a call for each set. The sets together exceed the L2, so that no
-  /// call finds its operands cached. The results are those of one more replay of that graph.
+  /// On a card, a graph holds a call for each set and lap. The sets together exceed the L2, so that
+  /// no call finds its operands cached. The results are those of one more replay of that graph.
   Timing time(const Json& problem, std::byte* block, Sampling sampling);
 
  private:
+  /// An input of which host memory holds only the first period.
+  struct Repeat {
+    std::size_t offset;
+    std::size_t period;
+    std::size_t bytes;
+  };
+
   void bind(const Json& problem);
+  void copy_held(std::byte* to, const std::byte* from);
   void restore(const std::byte* block, int sets);
   void replicate(int sets);
   void read_back(int set, std::byte* block);
@@ -47,7 +55,8 @@ class Timer {
   Callee& callee_;
   bool prepares_;
   Json problem_;
-  std::size_t bytes_ = 0;  ///< of a set
+  std::size_t bytes_ = 0;        ///< of a set
+  std::vector<Repeat> repeats_;  ///< by rising offset
   std::size_t capacity_ = 0;
   std::shared_ptr<std::byte> memory_;
   std::vector<std::byte*> sets_;
