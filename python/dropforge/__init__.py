@@ -4,10 +4,20 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["gdn", "gdn_layer", "gdn_parallel", "gemm", "grouped", "linear", "moe", "weights"]
+__all__ = [
+    "experts",
+    "gdn",
+    "gdn_layer",
+    "gdn_parallel",
+    "gemm",
+    "grouped",
+    "linear",
+    "moe",
+    "weights",
+]
 
 if TYPE_CHECKING:
-    from dropforge import gdn, gdn_layer, gdn_parallel, gemm, grouped, linear, moe, weights
+    from dropforge import experts, gdn, gdn_layer, gdn_parallel, gemm, grouped, linear, moe, weights
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import _moe_ops, _native, _operands
-from dropforge.gemm import Backend, Quantize, Quantized
-from dropforge.grouped import Bank, Gate
+from dropforge import _moe_ops, _native, _operands, gemm
+from dropforge.gemm import Backend, Packed, Quantize, Quantized
+from dropforge.grouped import Bank, Gate, Order
 
 __all__ = [
     "Alignment",
     "Blocks",
     "Experts",
     "Gate",
+    "Order",
     "Router",
     "Routing",
     "Score",
@@ -84,7 +85,7 @@ class Router(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """The E experts that this device holds. `weights.load_experts` reads them from a checkpoint.
+    """The E experts that this device holds. `experts.load` reads them from a checkpoint.
 
     Attributes:
         gate_up, down: [E, 2 I, H] and [E, H, I], each as the `b` of `grouped.multiply`.
@@ -106,6 +107,24 @@ class Experts(NamedTuple):
         gate_up, down, gate, *biases, quantize = self
         first, second = (None if bias is None else bias.to(device=device) for bias in biases)
         return Experts(gate_up.to(device), down.to(device), gate, first, second, quantize)
+
+    def pack(self, dtype: torch.dtype = torch.bfloat16) -> "Experts":
+        """The same experts as Hopper's kernel takes them. For load time: it waits for the stream.
+
+        FP4 is packed, with gate and up interleaved. Other banks are copied only if their K is not
+        contiguous.
+
+        Args:
+            dtype: Of the inputs to come. With `quantize` set to FP8, FP4 is packed for that.
+        """
+        inputs = torch.float8_e4m3fn if "fp8" in (self.quantize or "") else dtype
+        gate_up, down, gate, bias, down_bias, quantize = self
+        if gate.order in ("gate_first", "up_first") and _is_fp4(gate_up):
+            gate_up = _pack_halves(gate_up, gate.order, inputs)  # type: ignore[arg-type]
+            if bias is not None:
+                bias = torch.stack(_gate_and_up(bias, gate.order, -1), -1).flatten(-2)
+            gate = gate._replace(order="interleaved")
+        return Experts(_pack(gate_up, inputs), _pack(down, inputs), gate, bias, down_bias, quantize)
 
 
 def route(
@@ -239,6 +258,38 @@ def masked_layer(
     operands = *_operands.fields(x), *_fields("moe.masked_layer", experts)
     _moe_ops.masked_layer[_native.route(out)](*operands, out, counts, expected_rows, backend)
     return out
+
+
+def _is_fp4(bank: Bank) -> bool:
+    if isinstance(bank, Packed):
+        return bank.packing.format != "fp8"
+    return isinstance(bank, Quantized) and bank.format != "fp8"
+
+
+def _pack(bank: Bank, inputs: torch.dtype) -> Bank:
+    if isinstance(bank, Packed):
+        return bank
+    if not isinstance(bank, Quantized):
+        return bank if bank.stride(-1) == 1 else bank.contiguous()
+    if _is_fp4(bank):
+        return gemm.pack(bank, activations=inputs)
+    return bank._replace(
+        codes=bank.codes if bank.codes.stride(-1) == 1 else bank.codes.contiguous()
+    )
+
+
+def _gate_and_up(x: Tensor, order: Order, axis: int) -> tuple[Tensor, Tensor]:
+    first, second = x.tensor_split(2, axis)
+    return (first, second) if order == "gate_first" else (second, first)
+
+
+def _pack_halves(bank: Packed | Quantized, order: Order, inputs: torch.dtype) -> Packed:
+    if isinstance(bank, Quantized) and bank.layout != "row_major":
+        bank = gemm.pack(bank)  # Only row-major scales can be cut at any row.
+    if isinstance(bank, Packed):
+        bank = gemm.unpack(bank)
+    halves = zip(*(_gate_and_up(x, order, -2) for x in (bank.codes, bank.scales)), strict=True)
+    return gemm.pack(*(bank._replace(codes=c, scales=s) for c, s in halves), activations=inputs)
 
 
 def _fields(operator: str, experts: Experts) -> tuple[object, ...]:

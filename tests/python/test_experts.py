@@ -91,7 +91,7 @@ def test_the_masked_layer(model):
 @pytest.mark.parametrize("tokens", [5, 700])
 @pytest.mark.parametrize("mapped", [False, True])
 def test_shards_add_up_to_the_whole(device, mapped, tokens):
-    model = Model("mxfp4", device, hidden=128, intermediate=32, biased=True)
+    model = Model("mxfp4", device, hidden=128, biased=True)
     x, choices = model.tokens(tokens), model.choices(tokens, 3)
     total = 0
     for rank in range(3):
@@ -106,7 +106,7 @@ def test_shards_add_up_to_the_whole(device, mapped, tokens):
 
 @pytest.mark.parametrize("tokens", [4, 1100])
 def test_a_graph_follows_the_routing(device, tokens):
-    model = Model("mxfp4", device, hidden=128, intermediate=32)
+    model = Model("mxfp4", device, hidden=128)
     x, experts, logits = model.tokens(tokens), model.build(), torch.zeros(tokens, 6, device=device)
     router = moe.Router(logits, 2, renormalize=True)
     for out in replay(device, lambda: moe.layer(x, experts, router), logits.normal_):

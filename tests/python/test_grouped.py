@@ -189,7 +189,7 @@ def test_a_list_with_options_compiles_and_replays(device):
     bias = [torch.randn(256, device=device), None]
 
     def run():
-        return grouped.multiply_list(a, b, bias=bias, gated=True)
+        return grouped.multiply_list(a, b, bias=bias, gated=True, dtype=torch.float32)
 
     for results in (compiled(run)(), *replay(device, run, lambda: None)):
         assert_rows_within(results[0], product(a[0], b[0], bias[0], True))
