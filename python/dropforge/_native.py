@@ -74,6 +74,11 @@ def operator(symbol: str, name: str, types: dict[str, str]) -> Operator:
     return export, register(symbol, parameters, export)
 
 
+def python_operator(name: str, parameters: Sequence[str], kernel: Callable[..., None]) -> Operator:
+    """For Python that torch.compile must run as it is on every call."""
+    return kernel, register(name, parameters, kernel)
+
+
 def route(out: Tensor) -> int:
     """An index into an Operator. Under torch.compile 2.11 a bool is not one."""
     return 1 if is_traced(out) else 0

@@ -5,16 +5,24 @@ import inspect
 import pytest
 import torch
 
+from dropforge import gemm, moe
 from dropforge.compat import vllm as compat
 from interpreter import interpreting
 from vllm_host import qwen
 
 # isort: split
+from vllm.model_executor.layers.fused_moe import config as configs
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 
 H, HV, K, V, C, SLOTS = 1, 2, 32, 16, 24, 8
-ROUTING = {"grouped_topk": grouped_topk, "moe_align_block_size": moe_align_block_size}
+EXPERTS = {
+    "fused_experts": fused_experts,
+    "grouped_topk": grouped_topk,
+    "moe_align_block_size": moe_align_block_size,
+}
 RECURRENT = "fused_sigmoid_gating_delta_rule_update"
 
 
@@ -42,11 +50,11 @@ def agree(name, args, live=slice(None)):
 @pytest.mark.parametrize("name", compat.__all__)
 def test_signature(name):
     def described(function):
-        return [
-            (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
-        ]
+        """A default of one of vLLM's enumerations is given by its value."""
+        parameters = inspect.signature(function).parameters.values()
+        return [(x.name, x.kind, getattr(x.default, "value", x.default)) for x in parameters]
 
-    theirs = ROUTING.get(name) or getattr(qwen, name)
+    theirs = EXPERTS.get(name) or getattr(qwen, name)
     assert described(getattr(compat, name)) == described(theirs)
 
 
@@ -74,6 +82,35 @@ def test_moe_align_block_size_allocates_alike(monkeypatch, tokens, whole):
     results = compat.moe_align_block_size(*args), moe_align_block_size(*args)
     ours, theirs = ([(x.shape, x.dtype) for x in result] for result in results)
     assert ours == theirs
+
+
+@pytest.mark.parametrize("scheme", ["biased", "block", "channel", "tensor", "mxfp4"])
+def test_fused_experts_reads_vllms_own_config(scheme):
+    x, routing = torch.randn(3, 128).bfloat16(), moe.route(torch.randn(3, 2), 2)
+    banks = [(torch.randn(2, rows, 128) / 4).bfloat16() for rows in (256, 128)]
+    biases = {"w1_bias": torch.randn(2, 256), "w2_bias": torch.randn(2, 128)}
+    quantize = "none"
+    if scheme == "biased":
+        codes, config = banks, configs.biased_moe_quant_config(**biases)
+    elif scheme == "mxfp4":
+        banks = [gemm.quantize(bank, "mxfp4") for bank in banks]
+        codes = [bank.codes for bank in banks]
+        config = configs.mxfp4_w4a16_moe_quant_config(*(bank.scales for bank in banks), **biases)
+    else:
+        block, options = {
+            "block": ((128, 128), {"block_shape": [128, 128]}),
+            "channel": ((1, 128), {"per_act_token_quant": True, "per_out_ch_quant": True}),
+            "tensor": ((256, 128), {}),
+        }[scheme]
+        banks = [gemm.quantize(bank, "fp8", block=block) for bank in banks]
+        codes, quantize = [bank.codes for bank in banks], "fp8_per_128"
+        config = configs.fp8_w8a8_moe_quant_config(*(b.scales for b in banks), **biases, **options)
+    actual = compat.fused_experts(
+        x, *codes, *routing[:2], MoEActivation.SWIGLUOAI, quant_config=config
+    )
+    gate = moe.Gate("interleaved", 1.702, 7.0, 1.0)
+    expected = moe.layer(x, moe.Experts(*banks, gate, *biases.values(), quantize), routing)
+    torch.testing.assert_close(actual, expected)
 
 
 def recurrent(batch, length, **options):

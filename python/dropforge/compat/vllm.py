@@ -1,17 +1,23 @@
-"""The functions behind vLLM 0.35's Gated DeltaNet layers, and its routing of experts.
+"""The functions behind vLLM 0.35's Gated DeltaNet layers, and its mixture of experts.
 
 Slot 0 is vLLM's null block: a row that names it touches no state, and its output becomes zero.
 """
 
+from enum import Enum
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from dropforge import gdn, gdn_layer, moe
+from dropforge import _native, gdn, gdn_layer, moe
+from dropforge.compat import _packed
 from dropforge.compat._options import refuse
+from dropforge.gemm import Quantize, Quantized
 
 __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "fused_experts",
     "fused_recurrent_gated_delta_rule_packed_decode",
     "fused_sigmoid_gating_delta_rule_update",
     "grouped_topk",
@@ -19,6 +25,12 @@ __all__ = [
 ]
 
 _NULL_BLOCK = 0
+_WHOLE = 1 << 30  # A block this large covers its axis.
+_GATES = {
+    "silu": moe.Gate("gate_first"),
+    "swigluoai": moe.Gate("interleaved", 1.702, 7.0, 1.0),
+    "swigluoai_uninterleave": moe.Gate("gate_first"),
+}
 
 
 def fused_sigmoid_gating_delta_rule_update(
@@ -255,3 +267,161 @@ def moe_align_block_size(
         return moe.align(ids, num_experts, blocks)
     kept = ids.new_empty(ids.numel(), dtype=torch.int32)
     return *moe.align(ids, num_experts, blocks, kept=kept), kept[:, None]
+
+
+def fused_experts(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: Enum | str = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: Tensor | None = None,
+    quant_config: Any = None,
+) -> Tensor:
+    """Returns a new tensor like hidden_states, [T, H]. w1 is [E, 2 I, H], and w2 is [E, H, I].
+
+    Args:
+        activation: A MoEActivation or its value: "silu", "swigluoai" or "swigluoai_uninterleave".
+        quant_config: A FusedMoEQuantConfig for unquantised weights with biases, for FP8 weights and
+            activations, or for MXFP4 weights. The first call with the last keeps a packed copy.
+    """
+    config, all_experts = quant_config, max(global_num_experts, 0)
+    gate = _gate(activation, config)
+    if config is None:
+        experts = moe.Experts(w1, w2, gate)
+    elif _weight_format(config) == "mxfp4":
+        out = torch.empty_like(hidden_states)
+        _mxfp4_experts[_native.route(out)](
+            hidden_states, w1, config.w1_scale, config.w1_bias, w2, config.w2_scale, config.w2_bias,
+            *gate, topk_weights, topk_ids, expert_map, all_experts, apply_router_weight_on_input,
+            out,
+        )  # fmt: skip
+        return out
+    elif config.quant_dtype is None:
+        experts = moe.Experts(w1, w2, gate, config.w1_bias, config.w2_bias)
+    else:
+        gate_up = _fp8_bank("w1", w1, config.w1_scale, config)
+        down = _fp8_bank("w2", w2, config.w2_scale, config)
+        quantize: Quantize = "fp8_per_token" if config.block_shape is None else "fp8_per_128"
+        experts = moe.Experts(gate_up, down, gate, config.w1_bias, config.w2_bias, quantize)
+    return moe.layer(
+        hidden_states,
+        experts,
+        (topk_weights, topk_ids),
+        expert_map=expert_map,
+        all_experts=all_experts,
+        weigh_inputs=apply_router_weight_on_input,
+    )
+
+
+def _gate(activation: Enum | str, config: Any) -> moe.Gate:
+    name = activation if isinstance(activation, str) else activation.value
+    if name not in _GATES:
+        raise ValueError(f"activation: expected one of {[*_GATES]}, got {name!r}")
+    gate = _GATES[name]
+    if config is not None:
+        gate = moe.Gate(
+            gate.order,
+            gate.alpha if config.gemm1_alpha is None else config.gemm1_alpha,
+            gate.limit if config.gemm1_clamp_limit is None else config.gemm1_clamp_limit,
+            gate.offset if config.gemm1_beta is None else config.gemm1_beta,
+        )
+    if name == "swigluoai_uninterleave" and gate.limit is None:
+        raise ValueError(f"gemm1_clamp_limit: expected a number with {name}, got None")
+    return gate
+
+
+def _weight_format(config: Any) -> object:
+    """Refuses the schemes that are not honoured."""
+    inputs, weights = config.quant_dtype, config.weight_quant_dtype
+    fp8 = inputs == torch.float8_e4m3fn and weights == torch.float8_e4m3fn
+    if not fp8 and (inputs is not None or weights not in (None, "mxfp4")):
+        raise ValueError(
+            "quant_dtype, weight_quant_dtype: expected None for both, float8_e4m3fn for both, or "
+            f"None and 'mxfp4', got {inputs} and {weights}"
+        )
+    refuse(
+        a1_scale=config.a1_scale is not None,
+        a2_scale=config.a2_scale is not None,
+        w1_zp=config.w1_zp is not None,
+        w2_zp=config.w2_zp is not None,
+        block_shape=fp8 and config.block_shape is not None and config.block_shape[1] != 128,
+    )
+    for name, scales in (("w1_scale", config.w1_scale), ("w2_scale", config.w2_scale)):
+        if weights is not None and not isinstance(scales, Tensor):
+            raise ValueError(f"{name}: expected a tensor, got {type(scales).__name__}")
+    return weights
+
+
+def _fp8_bank(name: str, codes: Tensor, scales: Tensor, config: Any) -> Quantized:
+    if config.block_shape is not None:
+        return Quantized("fp8", codes, scales, "row_major", None, False, *config.block_shape)
+    rows = codes.shape[1] if config.per_out_ch_quant else 1
+    if scales.numel() != len(codes) * rows:
+        raise ValueError(f"{name}_scale: expected {rows} for each expert, got {[*scales.shape]}")
+    block_rows = 1 if config.per_out_ch_quant else _WHOLE
+    scales = scales.reshape(len(codes), rows, 1)
+    return Quantized("fp8", codes, scales, "row_major", None, False, block_rows, _WHOLE)
+
+
+def _run_mxfp4_experts(
+    x: Tensor,
+    w1: Tensor,
+    w1_scale: Tensor,
+    w1_bias: Tensor | None,
+    w2: Tensor,
+    w2_scale: Tensor,
+    w2_bias: Tensor | None,
+    order: moe.Order,
+    alpha: float,
+    limit: float | None,
+    offset: float,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    all_experts: int,
+    weigh_inputs: bool,
+    out: Tensor,
+) -> None:
+    gate = moe.Gate(order, alpha, limit, offset)
+
+    def pack() -> moe.Experts:
+        banks = Quantized("mxfp4", w1, w1_scale), Quantized("mxfp4", w2, w2_scale)
+        return moe.Experts(*banks, gate, w1_bias).pack()
+
+    packed = _packed.once(pack, order, w1, w1_scale, w2, w2_scale, w1_bias)
+    gate_up, down, (packed_order, *_), bias, *_ = packed
+    experts = moe.Experts(
+        gate_up, down, moe.Gate(packed_order, alpha, limit, offset), bias, w2_bias
+    )
+    moe.layer(
+        x,
+        experts,
+        (weights, ids),
+        expert_map=expert_map,
+        all_experts=all_experts,
+        weigh_inputs=weigh_inputs,
+        out=out,
+    )
+
+
+_mxfp4_experts = _native.python_operator(
+    "vllm_mxfp4_experts",
+    [
+        *("Tensor x", "Tensor w1", "Tensor w1_scale", "Tensor? w1_bias"),
+        *("Tensor w2", "Tensor w2_scale", "Tensor? w2_bias"),
+        *(
+            "str order",
+            "float alpha",
+            "float? limit",
+            "float offset",
+            "Tensor weights",
+            "Tensor ids",
+        ),
+        *("Tensor? expert_map", "int all_experts", "bool weigh_inputs", "Tensor(a!) out"),
+    ],
+    _run_mxfp4_experts,
+)
