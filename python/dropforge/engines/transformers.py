@@ -1,7 +1,7 @@
-"""Runs the Gated DeltaNet layers of a loaded transformers model on the fused layer.
+"""Runs the Gated DeltaNet layers and expert blocks of a loaded transformers model on fused layers.
 
-Only each layer's `forward` is replaced. Weights, state dict and cache stay as transformers keeps
-them, so a model may be switched either way between two calls on one cache.
+Their `forward` is replaced. The state dict and the cache keep their names, shapes and values, so a
+model may be switched either way between two calls on one cache.
 """
 
 import logging
@@ -16,6 +16,8 @@ from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from dropforge import gdn, gdn_layer
+from dropforge.engines import _transformers_experts as _experts
+from dropforge.engines._transformers_experts import class_name as _name
 
 __all__ = ["disable", "enable"]
 
@@ -31,19 +33,29 @@ _log = logging.getLogger(__name__)
 
 
 def enable(model: nn.Module) -> bool:
-    """Switches a Qwen3-Next or Qwen3.5 model over, and returns whether it did.
+    """Switches a Qwen3-Next, Qwen3.5 or gpt-oss model over, and returns whether it did.
 
-    If not, it logs one warning that says why, and leaves the model as it was. Once switched, a call
-    that needs gradients still runs transformers' own code.
+    If not, it logs one warning that says why, and leaves the model as it was. It also warns if it
+    switches all but the experts. A call that needs gradients still runs transformers' own code.
     """
     layers = [module for module in model.modules() if _name(module) in _LAYERS]
-    if reason := _unsupported_model(model, layers):
+    blocks = [*filter(_experts.is_block, model.modules())]
+    if reason := _unsupported_model(model, layers, blocks):
         _log.warning("Dropforge leaves the model as it is: %s", reason)
         return False
+    if reason := _unsupported_blocks(blocks):
+        _log.warning("Dropforge leaves the model's experts as they are: %s", reason)
+        blocks = []
     for layer in layers:
         if not _is_switched(layer):
             slot = _forward_slot(layer)
             setattr(layer, slot, partial(_forward, layer, getattr(layer, slot)))
+    for block in blocks:
+        slot = _forward_slot(block)
+        stock, packs = getattr(block, slot), None
+        if _is_switched(block):
+            _, stock, packs = stock.args
+        setattr(block, slot, partial(_forward_block, block, stock, _experts.prepare(block, packs)))
     return True
 
 
@@ -51,7 +63,9 @@ def disable(model: nn.Module) -> None:
     """Undoes `enable`. It does nothing to a model that was not switched."""
     for layer in filter(_is_switched, model.modules()):
         slot = _forward_slot(layer)
-        _, stock = getattr(layer, slot).args
+        _, stock, *packs = getattr(layer, slot).args
+        if packs:
+            _experts.restore(layer, *packs)
         if slot == "forward" and getattr(stock, "__func__", None) is type(layer).forward:
             del layer.forward
         else:
@@ -64,20 +78,26 @@ def _forward_slot(layer: nn.Module) -> str:
 
 
 def _is_switched(layer: nn.Module) -> bool:
-    return getattr(getattr(layer, _forward_slot(layer), None), "func", None) is _forward
+    return getattr(getattr(layer, _forward_slot(layer), None), "func", None) in (
+        _forward,
+        _forward_block,
+    )
 
 
-def _name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}"
-
-
-def _unsupported_model(model: nn.Module, layers: list[Any]) -> str | None:
-    if not layers:
-        return f"{type(model).__name__} has no Gated DeltaNet layer of Qwen3-Next or Qwen3.5"
+def _unsupported_model(model: nn.Module, layers: list[Any], blocks: list[Any]) -> str | None:
+    if not layers and not blocks:
+        families = "Qwen3-Next, Qwen3.5 or gpt-oss"
+        return f"{type(model).__name__} has no Gated DeltaNet layer or expert block of {families}"
     release = version("transformers")
     if not _OLDEST <= tuple(map(int, release.split(".")[:2])) <= _NEWEST:
         return "transformers {} is not one of {}.{} to {}.{}".format(release, *_OLDEST, *_NEWEST)
+    if not layers:
+        return _unsupported_blocks(blocks)
     return next(filter(None, map(_unsupported_layer, layers)), None)
+
+
+def _unsupported_blocks(blocks: list[Any]) -> str | None:
+    return next(filter(None, map(_experts.unsupported, blocks)), None)
 
 
 def _unsupported_layer(layer: Any) -> str | None:
@@ -126,6 +146,15 @@ def _unsupported_call(layer: Any, x: Tensor, entry: object, kwargs: dict[str, An
 @memoised
 def _log_once(reason: str) -> None:
     _log.warning("Dropforge leaves this call, and any like it, to transformers: %s", reason)
+
+
+def _forward_block(block: Any, stock: Any, packs: _experts.Packs, hidden_states: Tensor) -> Any:
+    # Triton's MXFP4 weights are on the host, so transformers could not take such a call.
+    if packs is None and (reason := _experts.unsupported_call(block, hidden_states)):
+        if not is_compiling():
+            _log_once(reason)
+        return stock(hidden_states)
+    return _experts.forward(block, packs, hidden_states)
 
 
 def _forward(
