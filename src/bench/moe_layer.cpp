@@ -127,11 +127,11 @@ double plain_bound(const Hardware* /*hardware*/, Backend /*backend*/) { return k
 
 /// Truncated sums move some gated values to the next FP8 code. An emulation's error is half this.
 double requantized_bound(const Hardware* hardware, Backend backend) {
-  return truncates_fp8_sums(hardware, backend) ? 1.6e-2 : kTensorCoreBound;
+  return truncates_fp8_sums(hardware, backend) ? 1.2e-2 : kTensorCoreBound;
 }
 
 /// Rounding the gated values to FP8 alone gives half this.
-double contest_bound(const Hardware* /*hardware*/, Backend /*backend*/) { return 6e-2; }
+double contest_bound(const Hardware* /*hardware*/, Backend /*backend*/) { return 5e-2; }
 
 constexpr std::array<std::string_view, 4> kRouterInputs{"logits", "bias", "routing_logits",
                                                         "routing_bias"};
