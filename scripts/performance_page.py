@@ -13,7 +13,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 OURS = "dropforge"
 PEERS = {"fla": "FLA", "flashinfer": "FlashInfer", "humming": "Humming"}
-PEERS |= {"cublas-fp8": "cuBLAS FP8", "cublas-decoded": "cuBLAS, decoded"}
+PEERS |= {"cublas-fp8": "cuBLAS FP8", "cublas-decoded": "cuBLAS, decoded", "pytorch": "PyTorch"}
 OTHER_PATHS = {"dropforge-python": "Ours from Python", "dropforge-general": "Ours, general kernels"}
 VARIANTS = {OURS: "Ours", "fla": "With FLA", "stock": "Stock"}
 STAGES = {
@@ -22,6 +22,7 @@ STAGES = {
     "graph": "Decode step in a CUDA graph, batch {batch} after {tokens} tokens",
 }
 NOISE = 1.02
+TABLED = {"target", "model"}  # the tags of workloads that get a row each
 
 INTRODUCTION = """\
 # Performance
@@ -35,10 +36,11 @@ page. A peer's time is that of its fastest variant.
 ## Method
 
 On a GPU, a CUDA graph holds one call for each of 2 to 128 copies of the tensors, which exceed an
-H200's L2 if each takes 0.5 MB or more. The time is the median of 11 replays over the number of
-calls, and covers every launch that a call needs. Our launches are programmatic dependents, so in
-this graph a call sets itself up while the one before it ends; behind a kernel that does not allow
-that, it takes a little longer. On a CPU the time is the median of 11 calls on one set of inputs.
+H200's L2 if each takes 0.5 MB or more. A call that reads 256 MiB or more of a bank of experts is
+made twice on one copy. The time is the median of 11 replays over the number of calls, and covers
+every launch that a call needs. Our launches are programmatic dependents, so in this graph a call
+sets itself up while the one before it ends; behind a kernel that does not allow that, it takes a
+little longer. On a CPU the time is the median of 11 calls on one set of inputs.
 
 The error is the worst relative L2 of any checked head, outputs and states, against the fp64
 reference. [bench.md](bench.md) gives the bounds, the sampling, and the counts of bytes and FLOP
@@ -51,6 +53,12 @@ batch of 8. Prefill gets normalised q and k; decode normalises them itself.
 GEMM rows are MxNxK. They include quantising A where the definition does that, and leave out packing
 the weights. "cuBLAS, decoded" multiplies 16-bit copies of both operands, made beforehand.
 Routing rows give the experts, the top-k and the tokens.
+
+Rows of grouped products and of the layer of experts end with their tokens or rows. `e384` is 384
+experts with top-6, N = 4608 and K = 5120; `e256` a layer of 256 with top-6, H = 4096 and I = 2048;
+and `e32` one of 32 with top-8, H = 7168 and I = 2048. Routing is uniform unless `skewed`, and the
+floor counts only the experts that are chosen. A grouped product leaves out sorting the choices, and
+a layer starts from the router's logits.
 
 A peer with its own column ran live through the same timer, on the same kind of card: for GEMM in
 the same run, and otherwise in one of its own. Runs differ by about 2%. FlashInfer, and FLA's
@@ -246,7 +254,7 @@ def hardware_section(hardware: str, rows: list[Row]) -> list[str]:
 
     definitions = sorted({row.definition for row in rows}, reverse=True)
     for definition in definitions:
-        if chosen := [r for r in rows if r.definition == definition and "target" in r.tags]:
+        if chosen := [r for r in rows if r.definition == definition and TABLED & {*r.tags}]:
             blocks += [f"### {plain(definition)}\n", *score(chosen)]
             blocks.append(table([target_cells(row) for row in chosen]))
     summaries = [

@@ -1,6 +1,7 @@
 """The page shows losses and failures as plainly as wins."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,16 @@ def test_wins_losses_and_failures(tmp_path):
     assert "| loss | 16.00 | 20.00 | 12: Old, measured | **0.75x, slower** | 10, **missed**" in page
     assert r"| a\|b | **failed** |" in page
     assert "faster in 1 of 2 rows and slower in 1" in page
+
+
+def test_a_models_shape_gets_a_row_without_a_target(tmp_path):
+    generate(tmp_path, [line("win", "dropforge", 6), line("win", "pytorch-grouped", 9)])
+    for tag, shown in [("model", True), ("quick", False)]:
+        workload = {"uuid": "op-win", "dropforge": {"tags": [tag]}}
+        text = json.dumps({"definition": "op", "workload": workload})
+        (tmp_path / "workloads/op.jsonl").write_text(text)
+        page = runpy.run_path(str(SCRIPT))["render"](tmp_path, tmp_path)
+        assert ("| win | 6.00 | 9.00 | 1.50x | 2.00 |" in page) == shown
 
 
 def test_another_card_is_not_held_to_the_recorded_figures(tmp_path):
