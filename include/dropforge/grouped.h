@@ -99,6 +99,9 @@ struct GroupedArgs {
   Quantize quantize = Quantize::kNone;
   /// For an expert that has any. It affects only speed; 0 takes the rows to be spread over all E.
   int expected_rows = 0;
+  /// A promise that lets the kernel start early: the stream's previous launch is another grouped
+  /// product's, which wrote none of this call's inputs but `a`.
+  bool chained = false;
   Backend backend = Backend::kAuto;
 };
 

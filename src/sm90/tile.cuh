@@ -62,11 +62,24 @@ struct alignas(1024) Rows {
   }
 };
 
-/// Starts to copy the first `bytes` of an aligned piece from global memory. The rest becomes zero.
-__device__ __forceinline__ void gather(uint4& to, const void* from, uint32_t bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&to)),
-               "l"(from), "r"(bytes)
-               : "memory");
+/// Starts to copy an aligned piece from global memory, or zeros in its place.
+__device__ __forceinline__ void gather(uint4& to, const void* from, bool zeros) {
+  asm volatile(
+      "{.reg .pred z; setp.ne.b32 z, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, z;}" ::"r"(
+          shared_address(&to)),
+      "l"(from), "r"(int{zeros})
+      : "memory");
+}
+
+/// Ends a batch of those copies.
+__device__ __forceinline__ void commit_gathers() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits until at most kPending of this thread's batches are under way.
+template <int kPending>
+__device__ __forceinline__ void await_gathers() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // A warp moves a 16 x 16 block between shared memory and the four words of a wgmma A operand.

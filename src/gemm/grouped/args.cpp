@@ -125,7 +125,7 @@ Call validate(const GroupedArgs& args) {
   using grouped::add_weights;
   const Tensor& leader = leader_of(args.a);
   const Checker check = checker_for(kName, "a", leader);
-  Call call{start_call(check, args.a, args.quantize, args.backend), {}};
+  Call call{start_call(check, args.a, args.quantize, args.backend), {}, args.chained};
   std::visit([&](const auto& b) { add_weights(check, b, call.product); }, args.b);
 
   Params& p = call.product.params;

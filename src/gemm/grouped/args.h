@@ -11,6 +11,7 @@ constexpr const char* kName = "gemm.grouped";
 struct Call {
   gemm::Call product;
   Grouping grouping;
+  bool chained = false;
 
   [[nodiscard]] bool has_no_work() const {
     return is_empty(product.params.out.extent) || grouping.runs == 0;

@@ -8,8 +8,10 @@ namespace {
 /// These keep the kernel's jobs, and the bytes of a row of A, inside an int.
 constexpr std::int64_t kMaxJobs = 1 << 30;
 constexpr std::int64_t kMaxRowStride = (1 << 30) - 1;
-/// Feeders round 16 values at once.
-constexpr int kFeederRun = 16;
+/// Feeders copy 16 bytes of a token at once, and so fill them from 16 values if they quantise.
+constexpr int kPieceBytes = 16;
+/// Up to this many rows an expert, quantising them again for each tile of weights beats a launch.
+constexpr int kMaxFeederRows = 16;
 
 TileShape choose_shape(const Grouping& g) {
   if (!g.runs_are_blocks()) return shape_for(g.expected_rows);
@@ -34,7 +36,9 @@ Path choose_path(const Call& call) {
   const Path path = gemm::choose_path(call.product, {.folded_span = kSlice, .row_scales = true});
   const bool in_halves = call.grouping.gate.order != Gate::Order::kInterleaved;
   const Strides a = p.a.is_quantized ? p.a.quantized.code_strides : p.a.dense.strides;
-  const bool fits = std::max<std::int64_t>(a.row, p.b.extent.columns + kStep) <= kMaxRowStride;
+  const int k = p.b.extent.columns;
+  const int piece = path == Path::kFp8 ? kPieceBytes : kPieceBytes / 2;
+  const bool fits = std::max<std::int64_t>(a.row, k + kStep) <= kMaxRowStride && k % piece == 0;
   return fits && path != Path::kAiter && (!in_halves || reaches_halves(path, p.b)) ? path
                                                                                    : Path::kGeneral;
 }
@@ -58,13 +62,13 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   const bool hopper = may_use_hopper(call.product, card) && tiles <= kMaxJobs / row_tiles;
   const Path path = hopper ? choose_path(call) : Path::kGeneral;
 
-  // Rounding a token again for each tile of weights beats a launch while tokens are few.
   plan.feeders_quantize = (path == Path::kFp8 || path == Path::kFolded) && plan.shape == kShort &&
                           call.product.quantize == Quantize::kFp8Per128 && suits_tma(p.a.dense) &&
-                          p.b.extent.columns % kFeederRun == 0;
+                          g.expected_rows <= kMaxFeederRows;
   plan.product = plan_operands(call.product, path, plan.feeders_quantize, workspace);
   if (path == Path::kGeneral) return plan;
   plan.scaling = choose_scaling(plan);
+  plan.chained = call.chained || plan.product.quantized_a || plan.product.dense_a;
   plan.most_tiles = static_cast<int>(tiles);
   plan.blocks = std::min(plan.most_tiles * static_cast<int>(row_tiles),
                          card->multiprocessors * blocks_per_sm(plan.shape));

@@ -21,14 +21,15 @@ struct Plan {
   TileShape shape = kShort;
   Scaling scaling = Scaling::kAtTheEnd;
   bool feeders_quantize = false;
-  int most_tiles = 0;  ///< of tokens, in all experts together
+  bool chained = false;  ///< as the caller promised, or because A is staged
+  int most_tiles = 0;    ///< of tokens, in all experts together
   int blocks = 0;
 };
 
 /// `card` is null on the CPU. The workspace's address changes nothing but the addresses in it.
 Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace = nullptr);
 
-constexpr TileShape shape_for(int expected_rows) { return expected_rows <= 32 ? kShort : kTall; }
+constexpr TileShape shape_for(int expected_rows) { return expected_rows <= 24 ? kShort : kTall; }
 constexpr int blocks_per_sm(TileShape shape) { return shape == kShort ? 2 : 1; }
 
 }  // namespace dropforge::gemm::grouped

@@ -73,6 +73,7 @@ LayerPlan plan_products(const auto& args, Device device, const Tensor& between, 
                    .bias = experts.down_bias,
                    .quantize = experts.quantize,
                    .expected_rows = expected_rows,
+                   .chained = true,
                    .backend = args.backend}};
 }
 

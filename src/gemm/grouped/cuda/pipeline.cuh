@@ -103,9 +103,6 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<C>& shared
 template <class C>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
     grouped_kernel(const __grid_constant__ Arguments args) {
-  // A thread starts with 168 registers, or with 80 where two blocks share an SM.
-  constexpr int kConsumerRegisters = C::kBlocksPerSm == 1 ? 232 : 96;
-  constexpr int kOtherRegisters = C::kBlocksPerSm == 1 ? 40 : 48;
   Shared<C>& shared = sm90::dynamic_shared<Shared<C>>();
   const int warp = uniform_warp();
   const int lane = threadIdx.x % kWarpSize;
@@ -115,20 +112,20 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
   __syncwarp();
   sm90::publish_tiles();
   __syncthreads();
-  if (!args.follows_staging) await_previous_kernel();
+  if (!args.chained) await_previous_kernel();
   scheduler.count();
   __syncthreads();
 
   constexpr int kSchedulerWarp = kConsumers / kWarpSize;
   if (warp < kSchedulerWarp) {
-    sm90::take_registers<kConsumerRegisters>();
+    sm90::take_registers<C::kConsumerRegisters>();
     // Without the shuffle, ptxas would read the thread's number again in every step.
     return consume(args, shared, warp / 4,
                    __shfl_sync(kAllLanes, threadIdx.x, lane) % sm90::kWarpgroupSize);
   }
-  sm90::give_up_registers<kOtherRegisters>();
+  sm90::give_up_registers<C::kOtherRegisters>();
   if (warp == kSchedulerWarp) return scheduler.run(lane);
-  Feeder<C>(args, shared, lane).run(warp - kSchedulerWarp - 1);
+  Feeder<C>(args, shared, warp - kSchedulerWarp - 1, lane).run();
 }
 
 /// All but the map of the weights.
@@ -157,7 +154,7 @@ inline Arguments arguments_for(const Launch& launch, int step_columns) {
           .in_halves = launch.grouping.gate.order != Gate::Order::kInterleaved,
           .wide_stores = plan.product.wide_stores,
           .feeders_quantize = plan.feeders_quantize,
-          .follows_staging = plan.product.quantized_a || plan.product.dense_a};
+          .chained = plan.chained};
 }
 
 template <class C>

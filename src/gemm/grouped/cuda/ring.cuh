@@ -63,20 +63,37 @@ struct Arguments {
   bool in_halves;  ///< Neighbouring rows of a panel come from the two halves of B.
   bool wide_stores;
   bool feeders_quantize;
-  bool follows_staging;  ///< The previous kernel wrote only A, and itself waited for all the rest.
+  bool chained;  ///< The previous kernel wrote only A, and itself waited for all the rest.
 
   __device__ int steps() const { return step_count; }
 };
 
 /// A tile: some of an expert's tokens, and some of its weight rows.
 template <int kTokens>
-struct Ticket {
+struct alignas(16) Ticket {
+  uint32_t sources[kTokens];  ///< each token's row of A,
+  int targets[kTokens];       ///< and of `out`
+  float factors[kTokens];
   int tokens;  ///< With none, the block is done.
   int expert;
   int row;
-  int sources[kTokens];  ///< each token's row of A,
-  int targets[kTokens];  ///< and of `out`
-  float factors[kTokens];
+};
+
+/// Where a tile's tokens lie in A.
+struct Tokens {
+  const char* matrix;
+  uint32_t stride;
+  const uint32_t* sources;
+  int count;
+
+  __device__ const char* row(uint32_t source) const { return matrix + uint64_t{stride} * source; }
+};
+
+/// Where a feeder's next tokens land in 16 bits. A lane has 32 bytes of each turn's four tokens.
+struct Inbox {
+  static constexpr int kTurns = 4;
+
+  uint4 pieces[kTurns][2][kWarpSize];
 };
 
 /// Everything that is fixed for one instance of the kernel.
@@ -105,7 +122,14 @@ struct Config {
   using Sums = float[kSlabs][kTokens / 2];
   using Outbox = cuda::Sheet<kIsTall ? 32 : 16, kSlabRows>;
 
-  static constexpr int kRingBytes = (kIsTall ? 197 : 95) * 1024;
+  /// Only there can the feeders quantise A.
+  static constexpr bool kHasInboxes = !kIsTall && kScaling == Scaling::kEachStep;
+
+  static constexpr int kConsumerRegisters =
+      kIsTall ? (kDirect ? 224 : 232) : (kHasInboxes ? 88 : 96);
+  static constexpr int kOtherRegisters = 3 * (kIsTall ? 168 : 80) - 2 * kConsumerRegisters;
+
+  static constexpr int kRingBytes = (kIsTall ? 197 : kHasInboxes ? 83 : 95) * 1024;
   static constexpr uint32_t kDepth =
       std::min<int>(kRingBytes / (sizeof(Tokens) + sizeof(Panels) + sizeof(Factors)), 8);
   static_assert(kDepth >= kFeeders, "or a feeder could be lapped");
@@ -119,10 +143,11 @@ struct Shared {
   } ring;
   typename C::Factors factors[C::kDepth];
   typename C::Outbox outboxes[2];
+  std::array<Inbox, C::kHasInboxes ? kFeeders : 0> inboxes;
   Ticket<C::kTokens> tickets[kTickets];
   /// Each expert's rows, and then the tiles of those before it.
   unsigned tally[kMaxGroups + 1];
-  int16_t chosen[kMaxChosen];  ///< each slot's expert
+  alignas(16) int16_t chosen[kMaxChosen];  ///< each slot's expert
 
   sm90::Signal<C::kDepth> loaded;
   sm90::Signal<C::kDepth> prepared;  ///< A stage has its factors.

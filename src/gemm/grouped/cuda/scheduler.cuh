@@ -23,6 +23,9 @@ class Scheduler {
   __device__ __forceinline__ void clear() const {
     if (!sorts()) return;
     for (int e = threadIdx.x; e < g_.experts.count; e += kThreads) shared_.tally[e] = 0;
+    if (const int past = g_.places + threadIdx.x; past < round_up(g_.places, kSweep)) {
+      shared_.chosen[past] = kNoExpert;
+    }
   }
 
   __device__ __forceinline__ void count() const {
@@ -62,6 +65,8 @@ class Scheduler {
   }
 
  private:
+  static constexpr int kSweep = 8 * kWarpSize;
+
   __device__ bool sorts() const { return g_.kind == Grouping::Kind::kChoices; }
 
   /// Turns the tally's rows into running counts of tiles, and returns the last. Ranges that overlap
@@ -105,43 +110,68 @@ class Scheduler {
   __device__ __forceinline__ bool post(uint32_t n, Run places, int row, int lane) const {
     auto& ticket = shared_.tickets[n % kTickets];
     shared_.spent.wait_lap_before(n);
-    int tokens = sorts() ? -places.begin : 0;
-    const int end = sorts() ? g_.places : places.end;
-#pragma unroll 1
-    for (int first = sorts() ? 0 : places.begin; first < end; first += kWarpSize) {
-      const int place = first + lane;
-      const int target = place >= end                             ? kNoRow
-                         : !sorts()                               ? g_.row(places.expert, place)
-                         : shared_.chosen[place] == places.expert ? place
-                                                                  : kNoRow;
-      const uint32_t found = __ballot_sync(kAllLanes, target != kNoRow);
-      const unsigned at = tokens + __popc(found & ((1U << lane) - 1));
-      if (target != kNoRow && at < C::kTokens) {
-        ticket.targets[at] = target;
-        ticket.sources[at] = target / g_.top_k;
-      }
-      tokens += __popc(found);
-    }
-    tokens = min(tokens, C::kTokens);
-    if (tokens <= 0) return false;
+    const int tokens =
+        sorts() ? list_chosen(ticket, places, lane) : list_rows(ticket, places, lane);
+    if (tokens == 0) return false;
     if (lane == 0) ticket.tokens = tokens, ticket.expert = places.expert, ticket.row = row;
     __syncwarp();
     shared_.posted.arrive(n);
+    hint_rows(ticket, lane);
+    if (n == 0) await_previous_kernel();
     price(ticket, lane);
     shared_.priced.arrive(n);
     return true;
   }
 
+  __device__ __forceinline__ void list(Ticket<C::kTokens>& ticket, int token, int row) const {
+    ticket.targets[token] = row;
+    ticket.sources[token] = row / g_.top_k;
+  }
+
+  __device__ __forceinline__ int list_rows(Ticket<C::kTokens>& ticket, Run places, int lane) const {
+    int tokens = 0;
+#pragma unroll 1
+    for (int first = places.begin; first < places.end; first += kWarpSize) {
+      const int row = first + lane < places.end ? g_.row(places.expert, first + lane) : kNoRow;
+      const uint32_t found = __ballot_sync(kAllLanes, row != kNoRow);
+      if (row != kNoRow) list(ticket, tokens + __popc(found & ((1U << lane) - 1)), row);
+      tokens += __popc(found);
+    }
+    return tokens;
+  }
+
+  /// A lane looks at 8 slots of each kSweep. Any order will do, as long as all blocks have the
+  /// same.
+  __device__ __forceinline__ int list_chosen(Ticket<C::kTokens>& ticket, Run places,
+                                             int lane) const {
+    static_assert(kMaxChosen / kWarpSize <= 64);
+    uint64_t matches = 0;
+#pragma unroll 1
+    for (int sweep = 0; sweep * kSweep < g_.places; ++sweep) {
+      const auto experts =
+          reinterpret_cast<const Vector<int16_t, 8>*>(shared_.chosen)[sweep * kWarpSize + lane];
+      uint32_t eight = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) eight |= uint32_t{experts.at[i] == places.expert} << i;
+      matches |= uint64_t{eight} << 8 * sweep;
+    }
+    const int through = lane_prefix_sum(__popcll(matches), lane) - places.begin;
+    for (int token = through - __popcll(matches); matches != 0 && token < C::kTokens; ++token) {
+      const int bit = __ffsll(matches) - 1;
+      if (token >= 0) list(ticket, token, bit / 8 * kSweep + lane * 8 + bit % 8);
+      matches &= matches - 1;
+    }
+    return std::clamp(__shfl_sync(kAllLanes, through, kWarpSize - 1), 0, int{C::kTokens});
+  }
+
   /// What a token's sums are multiplied by at the end.
   __device__ __forceinline__ void price(Ticket<C::kTokens>& ticket, int lane) const {
-    hint_rows(ticket, lane);
-    await_previous_kernel();
+    constexpr bool kOneScale = C::kFp8 && C::kScaling == Scaling::kAtTheEnd;
     const int l = g_.batch(ticket.expert);
 #pragma unroll 1
     for (int i = lane; i < ticket.tokens; i += kWarpSize) {
-      const bool one_scale = C::kFp8 && C::kScaling == Scaling::kAtTheEnd;
       const float scale =
-          one_scale ? args_.a_scales.at(l, ticket.sources[i], 0) : args_.p.a.factor(l);
+          kOneScale ? args_.a_scales.at(l, ticket.sources[i], 0) : args_.p.a.factor(l);
       ticket.factors[i] = scale * g_.input_weight(ticket.targets[i]);
     }
   }

@@ -1,0 +1,90 @@
+// A feeder's way to fill its stages from 16-bit tokens, with the bits of gemm::quantize.
+//
+// Eight lanes round a token's 128 columns, so a turn takes four tokens. Loads wait behind the
+// weights for a microsecond or more, so they run some turns ahead, from one step into the next.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "gemm/convert/pairs.h"
+#include "gemm/grouped/cuda/ring.cuh"
+
+namespace dropforge::gemm::grouped {
+
+class Quantizer {
+ public:
+  static constexpr int kTokensAtOnce = 4;
+
+  /// For the steps of a tile from `step` on, kFeeders apart.
+  __device__ Quantizer(const Arguments& args, Inbox& inbox, const Tokens& tokens, int step,
+                       int lane)
+      : args_(args),
+        inbox_(inbox),
+        tokens_(tokens),
+        lane_(lane),
+        column_(step * kStep + lane % 8 * 16) {
+#pragma unroll 1
+    for (int i = 0; i < Inbox::kTurns; ++i) request();
+  }
+
+  /// Rounds this lane's next 16 values, and returns their block's scale.
+  __device__ __forceinline__ float next(uint4& codes) {
+    sm90::await_gathers<Inbox::kTurns - 1>();
+    const auto& landed = inbox_.pieces[turn_ % Inbox::kTurns];
+    const auto pairs = std::bit_cast<Pairs>(std::array{landed[0][lane_], landed[1][lane_]});
+    const float scale = args_.p.a.dense.dtype == DType::kBFloat16
+                            ? round<DType::kBFloat16>(pairs, codes)
+                            : round<DType::kFloat16>(pairs, codes);
+    request();
+    return scale;
+  }
+
+ private:
+  using Pairs = std::array<uint32_t, 8>;
+
+  __device__ __forceinline__ void request() {
+    const int token = min(first_token_ + lane_ / 8, tokens_.count - 1);
+    const char* from = tokens_.row(tokens_.sources[token]) + 2 * int64_t{column_};
+    const bool past_k = column_ >= args_.p.b.extent.columns;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      sm90::gather(inbox_.pieces[turn_ % Inbox::kTurns][i][lane_], from + 16 * i, past_k);
+    }
+    sm90::commit_gathers();
+    ++turn_;
+    if ((first_token_ += kTokensAtOnce) < tokens_.count) return;
+    first_token_ = 0;
+    column_ += kFeeders * kStep;
+  }
+
+  template <DType kType>
+  static __device__ __forceinline__ float round(const Pairs& pairs, uint4& codes) {
+    uint32_t peaks = 0;
+#pragma unroll
+    for (const uint32_t pair : pairs) peaks = __vmaxu2(peaks, pair & 0x7FFF7FFF);
+    uint32_t peak = max(peaks >> 16, peaks & 0xFFFF);
+#pragma unroll
+    for (int bit = 1; bit < 8; bit *= 2) peak = max(peak, __shfl_xor_sync(kAllLanes, peak, bit));
+    const BlockScale scale =
+        fp8_scale(magnitude_bits(convert::from_16_bits(peak, kType).low), Rule::kFree);
+    const auto two = [&](int i) {
+      const convert::Pair x = convert::from_16_bits(pairs[i], kType);
+      return convert::to_e4m3_pair({x.low * scale.multiplier, x.high * scale.multiplier});
+    };
+    codes = {two(0) | two(1) << 16, two(2) | two(3) << 16, two(4) | two(5) << 16,
+             two(6) | two(7) << 16};
+    return __uint_as_float(scale.bits);
+  }
+
+  const Arguments& args_;
+  Inbox& inbox_;
+  const Tokens& tokens_;
+  int lane_;
+  // Of the next request.
+  uint32_t turn_ = 0;
+  int first_token_ = 0;
+  int column_;
+};
+
+}  // namespace dropforge::gemm::grouped
