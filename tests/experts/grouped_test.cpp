@@ -92,6 +92,21 @@ TEST_P(Grouped, TakesManyExperts) {
   }
 }
 
+// On Hopper, blocks draw these from a counter, which must also pass long rows of empty ones.
+TEST_P(Grouped, TakesManyTallTiles) {
+  Random random(3);
+  std::vector<int> counts(420);
+  for (int& count : counts) count = random.one_in(8) ? random.between(1, 200) : 0;
+  for (const Rows rows : {Rows::kContiguous, Rows::kOffsets, Rows::kGathered}) {
+    GroupedSpec spec = spec_for(grouped_pair("bf16 x bf16"), rows, counts, kMany).size(264, 8);
+    spec.arrangement.spare = 70 * kMany;
+    GroupedProduct product(GetParam(), spec);
+    EXPECT_EQ(product.workspace().bytes != 0, runs_hopper_kernels(GetParam()));
+    EXPECT_TRUE(product.run().is_close());
+    EXPECT_TRUE(product.run().is_close());
+  }
+}
+
 TEST_P(Grouped, GatesInEveryOrder) {
   // The limits are low enough to bite.
   for (const Gate& gate :
@@ -236,6 +251,9 @@ TEST_P(Instances, TakeTileAfterTile) {
           make_plan(call, gemm::card_of(call.product.device), product.workspace().data);
       ASSERT_NE(plan.product.path, gemm::Path::kGeneral) << spec;
       plan.blocks = 2;
+      Memory counter(call.product.device, sizeof(int));
+      if (expected == kMany && turn % 4 == 1)
+        plan.counter = reinterpret_cast<int*>(counter.on_device());
       EXPECT_TRUE(product.run([&] { run(call, plan, nullptr); }).is_close());
     }
   }

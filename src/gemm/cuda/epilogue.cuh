@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/cuda/ring.cuh"
+#include "gemm/cuda/stores.cuh"
 #include "sm90/cluster.cuh"
 
 namespace dropforge::gemm::cuda {
@@ -61,7 +62,7 @@ class Outlet {
       return;
     }
     uint2 pairs[kCount];
-    out.dtype == DType::kBFloat16 ? narrow<bf16>(pairs, results) : narrow<fp16>(pairs, results);
+    narrow(pairs, results, out.dtype);
     uint16_t* to = static_cast<uint16_t*>(out.data) + first_ + token * out.strides.row;
 #pragma unroll
     for (int i = 0; i < kCount; ++i, to += apart * out.strides.row) {
@@ -76,23 +77,10 @@ class Outlet {
     return __fdividef(x, 1 + __expf(-x)) * up;
   }
 
-  template <class Element, int kCount>
-  static __device__ __forceinline__ void narrow(uint2 (&pairs)[kCount], const float4 (&y)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      pairs[i] = {dropforge::pack<Element>(y[i].x, y[i].y),
-                  dropforge::pack<Element>(y[i].z, y[i].w)};
-    }
-  }
-
   __device__ __forceinline__ void store_singly(float4 y, int token) const {
     const Dense& out = args_.p.out;
     const int count = token < tokens_ ? min(rows_, 4) >> int{args_.p.gated} : 0;
-    int64_t at = first_ + token * out.strides.row;
-#pragma unroll 1
-    for (int i = 0; i < count; ++i, at += out.strides.column, y = {y.y, y.z, y.w}) {
-      with_elements(out.data, out.dtype, [&](auto* to) { to[at] = y.x; });
-    }
+    cuda::store_singly(out, first_ + token * out.strides.row, y, count);
   }
 
   const Arguments& args_;

@@ -38,6 +38,9 @@ void grouped::run(const Call& call, const Plan& plan, Stream stream) {
   const DeviceFacts* card = card_of(device);
   std::optional<DeviceGuard> guard;
   if (card != nullptr) guard.emplace(device.index);
+  if constexpr (kHasCuda) {
+    if (plan.counter != nullptr) zero_counter(plan.counter, stream);
+  }
   stage_activations(call.product, plan.product, stream);
   if (card == nullptr) return run_reference(plan.product.params, call.grouping);
   launch_product({plan, call.grouping, device, *card, stream});

@@ -12,6 +12,7 @@ constexpr std::int64_t kMaxRowStride = (1 << 30) - 1;
 constexpr int kPieceBytes = 16;
 /// Up to this many rows an expert, quantising them again for each tile of weights beats a launch.
 constexpr int kMaxFeederRows = 16;
+constexpr std::int64_t kLeastDrawnTurns = 6;
 
 TileShape choose_shape(const Grouping& g) {
   if (!g.runs_are_blocks()) return shape_for(g.expected_rows);
@@ -72,6 +73,17 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   plan.most_tiles = static_cast<int>(tiles);
   plan.blocks = std::min(plan.most_tiles * static_cast<int>(row_tiles),
                          card->multiprocessors * blocks_per_sm(plan.shape));
+
+  // Tall tiles differ in cost, so blocks that took many in turn would drift apart and end apart.
+  const std::int64_t rows =
+      g.kind == Grouping::Kind::kMasked ? std::int64_t{g.runs} * g.expected_rows : g.rows;
+  const std::int64_t jobs =
+      std::max<std::int64_t>(rows / kTall.tokens, g.experts.count) * row_tiles;
+  if (plan.shape == kTall && rows > kMaxChosen && jobs >= kLeastDrawnTurns * plan.blocks) {
+    if (workspace != nullptr)
+      plan.counter = static_cast<int*>(workspace) + plan.product.workspace_bytes / 4 + 1;
+    plan.product.workspace_bytes += 16;
+  }
   return plan;
 }
 

@@ -24,6 +24,8 @@ struct Plan {
   bool chained = false;  ///< as the caller promised, or because A is staged
   int most_tiles = 0;    ///< of tokens, in all experts together
   int blocks = 0;
+  /// In the workspace, and zeroed first. With it, a block that is done draws the next job.
+  int* counter = nullptr;
 };
 
 /// `card` is null on the CPU. The workspace's address changes nothing but the addresses in it.

@@ -18,6 +18,10 @@ void launch_for(const Launch& launch) {
 
 }  // namespace
 
+void zero_counter(int* counter, Stream stream) {
+  check_cuda(cudaMemsetAsync(counter, 0, sizeof *counter, stream), "gemm: zeroing the counter");
+}
+
 void launch_16_bit(const Launch& launch) {
   const DType dtype = launch.plan.product.params.a.dense.dtype;
   dtype == DType::kBFloat16 ? launch_for<bf16>(launch) : launch_for<fp16>(launch);

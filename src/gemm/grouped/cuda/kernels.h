@@ -14,6 +14,8 @@ struct Launch {
   Stream stream;
 };
 
+void zero_counter(int* counter, Stream stream);
+
 // By the tensor cores' type.
 void launch_16_bit(const Launch& launch);
 void launch_fp8(const Launch& launch);

@@ -2,7 +2,7 @@
 // of shared memory, from which a thread takes four neighbouring weight rows of a token.
 #pragma once
 
-#include "gemm/convert/pairs.h"
+#include "gemm/cuda/stores.cuh"
 #include "gemm/grouped/cuda/ring.cuh"
 
 namespace dropforge::gemm::grouped {
@@ -28,7 +28,7 @@ class Outlet {
         meet();
         spill(sums, slab * kSheets + first / kHeight);
         meet();
-        args_.p.gated ? store<true>(rows, first) : store<false>(rows, first);
+        store(rows, first);
       }
     }
   }
@@ -37,6 +37,7 @@ class Outlet {
   static constexpr int kHeight = C::Outbox::kHeight;
   static constexpr int kSheets = C::kTokens / kHeight;                   ///< of a slab
   static constexpr int kApart = sm90::kWarpgroupSize / (kSlabRows / 4);  ///< a thread's tokens
+  static constexpr int kAtOnce = kHeight / kApart;
 
   /// A thread's four.
   struct Rows {
@@ -83,41 +84,49 @@ class Outlet {
     sm90::pin(y);
   }
 
-  template <bool kGated>
+  /// Each choice is made once for all of a thread's tokens, so that their loads and stores overlap.
   __device__ __forceinline__ void store(const Rows& rows, int first) const {
     const Dense& out = args_.p.out;
+    const bool gated = args_.p.gated;
+    const int line = thread_ / (kSlabRows / 4);
+    const int left = tokens_ - first - line;
+    float4 results[kAtOnce];
+    int targets[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kHeight / kApart; ++i) {
-      const int line = i * kApart + thread_ / (kSlabRows / 4);
-      if (first + line >= tokens_) break;
-      auto y = std::bit_cast<std::array<float, 4>>(sheet_.four(line, column()));
-      const float factor = ticket_.factors[first + line];
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float4 x = sheet_.four(line + i * kApart, column());
+      const float factor = ticket_.factors[first + line + i * kApart];
+      const auto linear = [&](float sum, int j) {
+        return fmaf(sum * factor, rows.factor[j], rows.bias[j]);
+      };
+      results[i] = {linear(x.x, 0), linear(x.y, 1), linear(x.z, 2), linear(x.w, 3)};
+      targets[i] = ticket_.targets[first + line + i * kApart];
+    }
+    if (gated) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) y[j] = fmaf(y[j] * factor, rows.factor[j], rows.bias[j]);
-      if (kGated) y = {gate(y[0], y[1]), gate(y[2], y[3])};
-
-      const int64_t at = rows.first + ticket_.targets[first + line] * out.strides.row;
-      if (!args_.wide_stores || rows.count < 4) {
-        store_singly({y[0], y[1], y[2], y[3]}, at, min(rows.count, 4) >> int{kGated});
-        continue;
+      for (float4& y : results) y = {gate(y.x, y.y), gate(y.z, y.w)};
+    }
+    const auto place = [&](int i) { return rows.first + uint32_t(targets[i]) * out.strides.row; };
+    if (!args_.wide_stores || rows.count < 4) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        cuda::store_singly(out, place(i), results[i],
+                           i * kApart < left ? min(rows.count, 4) >> int{gated} : 0);
       }
-      const auto two = [&](int j) { return convert::to_16_bits({y[j], y[j + 1]}, out.dtype); };
-      void* to = static_cast<uint16_t*>(out.data) + at;
-      if (kGated) *static_cast<uint32_t*>(to) = two(0);
-      if (!kGated) *static_cast<uint2*>(to) = {two(0), two(2)};
+      return;
+    }
+    uint2 pairs[kAtOnce];
+    cuda::narrow(pairs, results, out.dtype);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      void* to = static_cast<uint16_t*>(out.data) + place(i);
+      if (i * kApart < left && gated) *static_cast<uint32_t*>(to) = pairs[i].x;
+      if (i * kApart < left && !gated) *static_cast<uint2*>(to) = pairs[i];
     }
   }
 
   __device__ __forceinline__ float gate(float even, float odd) const {
     return args_.g.gated(even, odd, [](float x) { return __fdividef(1.0F, 1 + __expf(-x)); });
-  }
-
-  __device__ __forceinline__ void store_singly(float4 y, int64_t at, int count) const {
-    const Dense& out = args_.p.out;
-#pragma unroll 1
-    for (int i = 0; i < count; ++i, at += out.strides.column, y = {y.y, y.z, y.w}) {
-      with_elements(out.data, out.dtype, [&](auto* to) { to[at] = y.x; });
-    }
   }
 
   const Arguments& args_;

@@ -48,15 +48,20 @@ struct Narrowed : C {
   using Sums = float[C::kSlabs][kWidth / 2];
 };
 
-/// Widths double from this one. With more of them, ptxas lacks the registers to overlap wgmmas.
-constexpr int narrowest(TileShape shape) { return shape == kShort ? 16 : 32; }
+/// The next width after this one. Where two blocks widen to 16 bits, ptxas lacks the registers for
+/// a third loop, and would run all wgmmas one at a time.
+template <class C>
+constexpr int wider(int width) {
+  return C::kShape == kShort && C::kParts == 2 ? C::kTokens : 2 * width;
+}
 
-template <class C, int kWidth = narrowest(C::kShape)>
+template <class C, int kWidth = C::kTokens / 4>
 __device__ __forceinline__ void multiply(typename C::Sums& all, const cuda::Readers<C>& readers,
                                          Shared<C>& shared, const Work& work, uint32_t turn,
                                          int tokens) {
   if constexpr (kWidth < C::kTokens) {
-    if (tokens > kWidth) return multiply<C, 2 * kWidth>(all, readers, shared, work, turn, tokens);
+    if (tokens > kWidth)
+      return multiply<C, wider<C>(kWidth)>(all, readers, shared, work, turn, tokens);
   }
   using N = Narrowed<C, kWidth>;
   typename N::Sums sums = {};
@@ -145,6 +150,7 @@ inline Arguments arguments_for(const Launch& launch, int step_columns) {
           .a_scales = Scales::of(p.a.quantized),
           .b_block_scales = fp8_b && !by_row ? Scales::of(p.b) : Scales{},
           .b_row_scales = fp8_b && by_row ? Scales::of(p.b) : Scales{},
+          .counter = plan.counter,
           .step_count = ceil_div(p.b.extent.columns, step_columns),
           .most_tiles = plan.most_tiles,
           .row_tiles = row_tiles,

@@ -23,7 +23,7 @@ class Quantizer {
         inbox_(inbox),
         tokens_(tokens),
         lane_(lane),
-        column_(step * kStep + lane % 8 * 16) {
+        column_(step * kStep + lane % 8 * 8) {
 #pragma unroll 1
     for (int i = 0; i < Inbox::kTurns; ++i) request();
   }
@@ -31,11 +31,13 @@ class Quantizer {
   /// Rounds this lane's next 16 values, and returns their block's scale.
   __device__ __forceinline__ float next(uint4& codes) {
     sm90::await_gathers<Inbox::kTurns - 1>();
-    const auto& landed = inbox_.pieces[turn_ % Inbox::kTurns];
-    const auto pairs = std::bit_cast<Pairs>(std::array{landed[0][lane_], landed[1][lane_]});
+    __syncwarp();
+    const uint4* own = &inbox_.pieces[turn_ % Inbox::kTurns][lane_ / 8][lane_ % 8 * 2];
+    const auto pairs = std::bit_cast<Pairs>(std::array{own[0], own[1]});
     const float scale = args_.p.a.dense.dtype == DType::kBFloat16
                             ? round<DType::kBFloat16>(pairs, codes)
                             : round<DType::kFloat16>(pairs, codes);
+    __syncwarp();
     request();
     return scale;
   }
@@ -44,12 +46,13 @@ class Quantizer {
   using Pairs = std::array<uint32_t, 8>;
 
   __device__ __forceinline__ void request() {
-    const int token = min(first_token_ + lane_ / 8, tokens_.count - 1);
+    const int token = first_token_ + lane_ / 8;
     const char* from = tokens_.row(tokens_.sources[token]) + 2 * int64_t{column_};
-    const bool past_k = column_ >= args_.p.b.extent.columns;
+    const int columns_left = token < tokens_.count ? args_.p.b.extent.columns - column_ : 0;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      sm90::gather(inbox_.pieces[turn_ % Inbox::kTurns][i][lane_], from + 16 * i, past_k);
+      sm90::gather(inbox_.pieces[turn_ % Inbox::kTurns][lane_ / 8][8 * i + lane_ % 8],
+                   from + 128 * i, columns_left <= 64 * i);
     }
     sm90::commit_gathers();
     ++turn_;

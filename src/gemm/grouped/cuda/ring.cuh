@@ -54,6 +54,7 @@ struct Arguments {
   Scales a_scales;
   Scales b_block_scales;  ///< B has these,
   Scales b_row_scales;    ///< or these, or neither.
+  int* counter;  ///< of the jobs after each block's first. Without it, blocks take them in turn.
   int step_count;
   int most_tiles;
   int row_tiles;
@@ -89,11 +90,11 @@ struct Tokens {
   __device__ const char* row(uint32_t source) const { return matrix + uint64_t{stride} * source; }
 };
 
-/// Where a feeder's next tokens land in 16 bits. A lane has 32 bytes of each turn's four tokens.
+/// Where a feeder's next tokens land in 16 bits: a step of four tokens at each turn.
 struct Inbox {
   static constexpr int kTurns = 4;
 
-  uint4 pieces[kTurns][2][kWarpSize];
+  uint4 pieces[kTurns][4][16];
 };
 
 /// Everything that is fixed for one instance of the kernel.

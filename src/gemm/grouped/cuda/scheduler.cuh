@@ -1,8 +1,8 @@
 // Finds a block's tiles from the grouping, which the host never sees.
 //
 // Each run is cut into tiles of tokens, and a job is one of those with one tile of weight rows.
-// Blocks take jobs in turn, so those that run together share their tokens, and an expert's weights.
-// Every block works this out for itself: there is no counter, no workspace and no second launch.
+// Jobs that run together share their tokens, and an expert's weights. Every block works them out
+// for itself, so there is no table in the workspace and no launch to write one.
 #pragma once
 
 #include <utility>
@@ -42,21 +42,26 @@ class Scheduler {
     }
   }
 
-  /// By one warp. Its lanes look up 32 jobs at once, so an empty one costs next to nothing.
+  /// By one warp.
   __device__ __forceinline__ void run(int lane) const {
-    const int jobs = (g_.runs_are_blocks() ? args_.most_tiles : add_up(lane)) * args_.row_tiles;
+    const int tiles = g_.runs_are_blocks() ? args_.most_tiles : add_up(lane);
+    const int jobs = tiles * args_.row_tiles;
+    const bool counted = C::kShape == kTall && args_.counter != nullptr;
     uint32_t n = 0;
 #pragma unroll 1
-    for (int first = blockIdx.x; first < jobs; first += kWarpSize * gridDim.x) {
-      const int job = first + lane * gridDim.x;
-      const Run own = job < jobs ? locate(job / args_.by_row_tiles) : Run{};
-      for (uint32_t left = __ballot_sync(kAllLanes, own.begin < own.end); left != 0;
-           left &= left - 1) {
-        const int i = __ffs(left) - 1;
-        const Run places{__shfl_sync(kAllLanes, own.expert, i),
-                         __shfl_sync(kAllLanes, own.begin, i), __shfl_sync(kAllLanes, own.end, i)};
-        n += post(n, places, (first + i * gridDim.x) % args_.by_row_tiles * C::kRows, lane);
+    for (int job = blockIdx.x; job < jobs;) {
+      // The other lanes look further on, so that a row of empty tiles is passed at once.
+      const int tile =
+          counted ? job / args_.by_row_tiles + lane : (job + lane * gridDim.x) / args_.by_row_tiles;
+      const Run own = tile < tiles ? locate(tile) : Run{};
+      const int empty = __clz(__brev(__ballot_sync(kAllLanes, own.begin < own.end)));
+      if (empty == 0) {
+        const auto first = [](int x) { return __shfl_sync(kAllLanes, x, 0); };
+        n += post(n, {first(own.expert), first(own.begin), first(own.end)},
+                  job % args_.by_row_tiles * C::kRows, lane);
       }
+      job = counted ? draw(empty == 0 ? 0 : min(tile + empty, tiles) * args_.row_tiles, lane)
+                    : job + max(empty, 1) * gridDim.x;
     }
     shared_.spent.wait_lap_before(n);
     if (lane == 0) shared_.tickets[n % kTickets].tokens = 0;
@@ -68,6 +73,16 @@ class Scheduler {
   static constexpr int kSweep = 8 * kWarpSize;
 
   __device__ bool sorts() const { return g_.kind == Grouping::Kind::kChoices; }
+
+  /// The next job that no block has taken. Lane 0 knows that none is left before `least`.
+  __device__ __forceinline__ int draw(int least, int lane) const {
+    int job = 0;
+    if (lane == 0) {
+      if (least > 0) atomicMax(args_.counter, least - int(gridDim.x));
+      job = gridDim.x + atomicAdd(args_.counter, 1);
+    }
+    return __shfl_sync(kAllLanes, job, 0);
+  }
 
   /// Turns the tally's rows into running counts of tiles, and returns the last. Ranges that overlap
   /// may give more than the host allowed for, or wrap around; `locate` is safe with any numbers.
