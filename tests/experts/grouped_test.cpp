@@ -13,12 +13,12 @@ using gemm::Gate;
 using enum Gate::Order;
 
 /// What makes the planner take its short tiles, and its tall ones.
-constexpr int kFew = 8;
+constexpr int kFew = 4;
 constexpr int kMany = 128;
 
 GroupedSpec spec_for(const Pair& pair, Rows rows, std::vector<int> counts,
                      int expected_rows = kFew) {
-  return {pair, {rows, std::move(counts), expected_rows}, {}, false, expected_rows};
+  return {pair, {rows, std::move(counts), expected_rows == kMany ? kMany : 32}, {}, false, expected_rows};
 }
 
 class Grouped : public TargetTest {

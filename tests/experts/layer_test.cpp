@@ -1,6 +1,7 @@
 // The layer against fp64, on both sides of the number of slots at which it starts to sort them.
 #include <algorithm>
 #include <cmath>
+#include <string_view>
 
 #include "experts/block.h"
 #include "experts/product.h"
@@ -171,7 +172,7 @@ INSTANTIATE_TEST_SUITE_P(, Launches, testing::Values(Target::kCudaAuto),
 TEST_P(Launches, AreFourAtDecodeWithTheRouter) {
   for (const char* name : {"bf16 x mxfp4", "fp16 x nvfp4", "bf16 x bf16", "to fp8 per 128 x folded",
                            "fp8 per 128 x fp8", "to fp8 per 128 x fp8"}) {
-    for (const int tokens : {1, 64, 256}) {
+    for (const int tokens : {1, 17, std::string_view(name).ends_with("folded") ? 64 : 256}) {
       BlockSpec spec = spec_for(name, tokens);
       spec.experts = 128;
       spec.top_k = 8;

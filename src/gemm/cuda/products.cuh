@@ -62,7 +62,8 @@ __device__ __forceinline__ void sum_widened(typename C::Sums& sums, const Reader
   shared.released.arrive(turn - 1);
 }
 
-/// For Direct weights of 16 bits, whose step is 64 columns.
+/// For Direct weights of 16 bits, whose step is 64 columns. Such stages are large and few, so each
+/// goes back at once, while the other warpgroup has the tensor cores.
 template <class C>
 __device__ __forceinline__ void sum_direct(typename C::Sums& sums, const Readers<C>& readers,
                                            auto& shared, const Work& work, uint32_t turn) {
@@ -81,13 +82,11 @@ __device__ __forceinline__ void sum_direct(typename C::Sums& sums, const Readers
       }
     }
     sm90::wgmma_commit();
-    sm90::wgmma_wait<1>();
-    if (step != work.first_step) shared.released.arrive(turn - 1);
+    sm90::wgmma_wait<0>();
+    shared.released.arrive(turn);
   }
-  sm90::wgmma_wait<0>();
 #pragma unroll
   for (auto& d : sums) sm90::pin(d);
-  shared.released.arrive(turn - 1);
 }
 
 /// Where a token's factor lies, so that a thread reads those of 8 accumulators at once.

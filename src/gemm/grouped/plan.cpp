@@ -10,9 +10,11 @@ constexpr std::int64_t kMaxJobs = 1 << 30;
 constexpr std::int64_t kMaxRowStride = (1 << 30) - 1;
 /// Feeders copy 16 bytes of a token at once, and so fill them from 16 values if they quantise.
 constexpr int kPieceBytes = 16;
-/// Up to this many rows an expert, quantising them again for each tile of weights beats a launch.
-constexpr int kMaxFeederRows = 16;
 constexpr std::int64_t kLeastDrawnTurns = 6;
+
+/// Up to this many rows an expert, quantising them again for each tile of weights costs about what a
+/// launch would. Widening leaves the feeders less time for it.
+int most_rows_to_quantize(Path path) { return path == Path::kFp8 ? 16 : path == Path::kFolded ? 4 : 0; }
 
 TileShape choose_shape(const Grouping& g) {
   if (!g.runs_are_blocks()) return shape_for(g.expected_rows);
@@ -63,9 +65,8 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   const bool hopper = may_use_hopper(call.product, card) && tiles <= kMaxJobs / row_tiles;
   const Path path = hopper ? choose_path(call) : Path::kGeneral;
 
-  plan.feeders_quantize = (path == Path::kFp8 || path == Path::kFolded) && plan.shape == kShort &&
-                          call.product.quantize == Quantize::kFp8Per128 && suits_tma(p.a.dense) &&
-                          g.expected_rows <= kMaxFeederRows;
+  plan.feeders_quantize = plan.shape == kShort && call.product.quantize == Quantize::kFp8Per128 &&
+                          suits_tma(p.a.dense) && g.expected_rows <= most_rows_to_quantize(path);
   plan.product = plan_operands(call.product, path, plan.feeders_quantize, workspace);
   if (path == Path::kGeneral) return plan;
   plan.scaling = choose_scaling(plan);
