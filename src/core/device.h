@@ -3,7 +3,12 @@
 
 #include <string>
 
+#include "dropforge/tensor.h"
+
 namespace dropforge {
+
+/// Where this is false no kernel is linked.
+constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
 
 struct DeviceFacts {
   std::string name;
@@ -17,6 +22,11 @@ int cuda_device_count() noexcept;
 
 /// Asked once per card. Throws DeviceError, naming the card, for one older than sm_80.
 const DeviceFacts& device_facts(int index);
+
+/// Null for the CPU.
+inline const DeviceFacts* card_of(Device device) {
+  return device.kind == Device::Kind::kCpu ? nullptr : &device_facts(device.index);
+}
 
 /// Makes a card current for a scope.
 class DeviceGuard {

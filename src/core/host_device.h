@@ -6,3 +6,9 @@
 #else
 #define DROPFORGE_HOST_DEVICE inline
 #endif
+
+#ifdef __CUDA_ARCH__
+#define DROPFORGE_UNROLL _Pragma("unroll")
+#else
+#define DROPFORGE_UNROLL
+#endif

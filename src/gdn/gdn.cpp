@@ -13,9 +13,6 @@
 namespace dropforge::gdn {
 namespace {
 
-// Where this is false the CUDA backend is not linked, and device_facts throws.
-constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
-
 bool has_no_work(const Params& p) { return p.tokens == 0 && p.sequences == 0; }
 bool on_cpu(const Params& p) { return p.device.kind == Device::Kind::kCpu; }
 bool on_webgpu(const Params& p) { return p.device.kind == Device::Kind::kWebGpu; }

@@ -17,9 +17,6 @@
 namespace dropforge::gemm {
 namespace {
 
-// Where this is false the CUDA backend is not linked, and device_facts throws.
-constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
-
 void launch_product(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
   if constexpr (kHasCuda) {
     switch (plan.path) {
@@ -39,25 +36,21 @@ void launch_product(const Plan& plan, Device device, const DeviceFacts& card, St
 
 }  // namespace
 
-const DeviceFacts* card_of(Device device) {
-  return device.kind == Device::Kind::kCpu ? nullptr : &device_facts(device.index);
-}
-
-void stage_activations(const Call& call, const Plan& plan, Stream stream) {
+void stage_activations(const Call& call, const Plan& plan, Stream stream, Indices counts) {
   const Activations& a = call.params.a;
   if (is_empty(a.extent())) return;
   if (plan.quantized_a) {
     const Rule rule = call.quantize == Quantize::kMxfp4 ? Rule::kEven : Rule::kFree;
-    run_quantize(a.dense, *plan.quantized_a, rule, call.device, stream);
+    run_quantize(a.dense, *plan.quantized_a, rule, call.device, stream, counts);
   }
   if (!plan.dense_a) return;
   if (!plan.quantized_a && !a.is_quantized) {
-    return run_copy(a.dense, *plan.dense_a, call.device, stream);
+    return run_copy(a.dense, *plan.dense_a, call.device, stream, counts);
   }
   // Without its tensor scale, which the product applies, an FP4 value is exact in bfloat16.
   Matrix codes = plan.params.a.quantized;
   codes.tensor_scales = nullptr;
-  run_dequantize(codes, *plan.dense_a, call.device, stream);
+  run_dequantize(codes, *plan.dense_a, call.device, stream, counts);
 }
 
 void run(const Call& call, const Plan& plan, Stream stream) {

@@ -9,9 +9,6 @@
 namespace dropforge::moe {
 namespace {
 
-// Where this is false the CUDA backend is not linked, and device_facts throws.
-constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
-
 /// Takes either step, or both.
 template <class... Steps>
 void run(Device device, Stream stream, const Steps&... steps) {

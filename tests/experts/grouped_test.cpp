@@ -4,7 +4,6 @@
 
 #include "experts/product.h"
 #include "gemm/grouped/run.h"
-#include "gemm/multiply.h"
 
 namespace dropforge::test {
 namespace {
@@ -18,7 +17,11 @@ constexpr int kMany = 128;
 
 GroupedSpec spec_for(const Pair& pair, Rows rows, std::vector<int> counts,
                      int expected_rows = kFew) {
-  return {pair, {rows, std::move(counts), expected_rows == kMany ? kMany : 32}, {}, false, expected_rows};
+  return {pair,
+          {rows, std::move(counts), expected_rows == kMany ? kMany : 32},
+          {},
+          false,
+          expected_rows};
 }
 
 class Grouped : public TargetTest {
@@ -65,6 +68,17 @@ TEST_P(Grouped, MasksMayBeShorterThanATile) {
       expect_close(spec.size(256, 256));
     }
   }
+}
+
+TEST_P(Grouped, MaskedRowsAreNotEvenQuantised) {
+  GroupedSpec spec = spec_for(grouped_pair("to fp8 per token x folded"), Rows::kMasked, {0, 2, 0});
+  spec.arrangement.spare = 100;
+  GroupedProduct product(GetParam(), spec.size(16, 256));
+  EXPECT_TRUE(product.run().is_close());
+  const Workspace scratch = product.workspace();
+  std::vector<std::uint8_t> bytes(scratch.bytes);
+  copy(device_of(GetParam()), bytes.data(), scratch.data, bytes.size());
+  EXPECT_LE(std::ranges::count_if(bytes, [](int byte) { return byte != 0xFF; }), 2 * (256 + 4));
 }
 
 TEST_P(Grouped, ShardsMayMissEveryTileSize) {
@@ -248,7 +262,7 @@ TEST_P(Instances, TakeTileAfterTile) {
                              spec.size(spec.gate ? 512 : 268, turn % 7 == 0 ? 96 : 416));
       const gemm::grouped::Call call = gemm::grouped::validate(product.args());
       gemm::grouped::Plan plan =
-          make_plan(call, gemm::card_of(call.product.device), product.workspace().data);
+          make_plan(call, card_of(call.product.device), product.workspace().data);
       ASSERT_NE(plan.product.path, gemm::Path::kGeneral) << spec;
       plan.blocks = 2;
       Memory counter(call.product.device, sizeof(int));

@@ -15,9 +15,6 @@
 namespace dropforge::gdn {
 namespace {
 
-// Where this is false the CUDA backend is not linked, and device_facts throws.
-constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
-
 bool on_cpu(Device device) { return device.kind == Device::Kind::kCpu; }
 
 bool is_fused(const LayerParams& p) {

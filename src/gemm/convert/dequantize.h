@@ -112,10 +112,11 @@ template <bool kAligned>
 struct Dequantize {
   Matrix x;
   Dense out;
+  Indices counts;
   Patches patches{x.extent, 1, kWarpColumns};
   ScaleSteps steps{x};
 
-  [[nodiscard]] Teams teams() const { return patches.teams(); }
+  [[nodiscard]] Teams teams() const { return patches.teams(counts); }
 
   DROPFORGE_HOST_DEVICE void operator()(Item item) const {
     const auto source = row_of(item);
@@ -144,9 +145,10 @@ template <bool kAligned>
 struct Copy {
   Dense x;
   Dense out;
+  Indices counts;
   Patches patches{x.extent, 1, kWarpColumns};
 
-  [[nodiscard]] Teams teams() const { return patches.teams(); }
+  [[nodiscard]] Teams teams() const { return patches.teams(counts); }
 
   DROPFORGE_HOST_DEVICE void operator()(Item item) const {
     const ValueRow<kAligned> target(out, item.l, item.row);

@@ -87,7 +87,7 @@ Findings survey(const Stored& weights, std::uint8_t* peaks, Device device, Strea
   };
   if (convert::on_cpu(device)) {
     work(&findings);
-  } else if constexpr (convert::kHasCuda) {
+  } else if constexpr (kHasCuda) {
     convert::collect(&findings, sizeof findings, stream, work);
   }
   return findings;
@@ -120,7 +120,7 @@ std::vector<float> read_floats(const void* data, std::int64_t count, Device devi
   std::vector<float> values(count);
   if (convert::on_cpu(device)) {
     std::copy_n(static_cast<const float*>(data), count, values.begin());
-  } else if constexpr (convert::kHasCuda) {
+  } else if constexpr (kHasCuda) {
     if (count > 0) convert::download(values.data(), data, count * sizeof(float), stream);
   }
   return values;
@@ -212,7 +212,7 @@ Packed pack(const PackArgs& args, const Tensor& bytes, Stream stream) {
       convert::run(convert::PackTensorScales{weights, packed}, device, stream);
     }
   }
-  if constexpr (convert::kHasCuda) {
+  if constexpr (kHasCuda) {
     if (!convert::on_cpu(device)) convert::wait_for(stream);
   }
   return {packing, bytes};

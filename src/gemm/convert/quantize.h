@@ -16,9 +16,10 @@ struct QuantizeBlocks {
   Dense x;
   Matrix out;
   Rule rule;
+  Indices counts;
   Patches blocks{x.extent, out.block_rows, out.block_columns};
 
-  [[nodiscard]] Teams teams() const { return blocks.teams(); }
+  [[nodiscard]] Teams teams() const { return blocks.teams(counts); }
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t peak(Item item) const {
     std::uint32_t top = 0;

@@ -44,18 +44,20 @@ void check_same_shape(const Checker& check, const char* name, const Tensor& dens
 
 }  // namespace
 
-void run_quantize(const Dense& x, const Matrix& out, Rule rule, Device device, Stream stream) {
+void run_quantize(const Dense& x, const Matrix& out, Rule rule, Device device, Stream stream,
+                  Indices counts) {
   const bool aligned = convert::is_aligned(x) && convert::is_aligned(out);
-  convert::run_either<convert::QuantizeBlocks>(aligned, device, stream, x, out, rule);
+  convert::run_either<convert::QuantizeBlocks>(aligned, device, stream, x, out, rule, counts);
 }
 
-void run_dequantize(const Matrix& x, const Dense& out, Device device, Stream stream) {
+void run_dequantize(const Matrix& x, const Dense& out, Device device, Stream stream,
+                    Indices counts) {
   const bool aligned = convert::is_aligned(x) && convert::is_aligned(out);
-  convert::run_either<convert::Dequantize>(aligned, device, stream, x, out);
+  convert::run_either<convert::Dequantize>(aligned, device, stream, x, out, counts);
 }
 
-void run_copy(const Dense& x, const Dense& out, Device device, Stream stream) {
-  convert::run_either<convert::Copy>(convert::is_aligned(out), device, stream, x, out);
+void run_copy(const Dense& x, const Dense& out, Device device, Stream stream, Indices counts) {
+  convert::run_either<convert::Copy>(convert::is_aligned(out), device, stream, x, out, counts);
 }
 
 void quantize(const Tensor& x, const Quantized& out, Rule rule, Stream stream) {

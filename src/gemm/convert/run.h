@@ -10,9 +10,6 @@
 
 namespace dropforge::gemm::convert {
 
-// Where this is false task.cu is not linked, and DeviceGuard throws.
-constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
-
 inline bool on_cpu(Device device) { return device.kind == Device::Kind::kCpu; }
 
 /// Makes the device current for a scope, if it is a card.
@@ -47,7 +44,7 @@ void run(const Task& task, Device device, Stream stream) {
   for (std::int64_t l = 0; l < teams.items.batch; ++l) {
     for (std::int64_t row = 0; row < teams.items.rows; ++row) {
       for (std::int64_t column = 0; column < teams.items.columns; ++column) {
-        run_team(task, l, row, column, teams.lanes);
+        if (teams.has(l, row)) run_team(task, l, row, column, teams.lanes);
       }
     }
   }

@@ -38,10 +38,11 @@ class Patches {
         across_bits_(bits_for(divide_up(columns_, kRun * kDepth), least_across(extent), kMaxLanes)),
         down_(1 << bits_for(rows_, 1, kMaxLanes >> across_bits_)) {}
 
-  [[nodiscard]] Teams teams() const {
+  [[nodiscard]] Teams teams(Indices counts = {}) const {
     return {{extent_.batch, static_cast<int>(divide_up(extent_.rows, rows_)),
              static_cast<int>(divide_up(extent_.columns, columns_))},
-            down_ << across_bits_};
+            down_ << across_bits_,
+            counts};
   }
 
   [[nodiscard]] constexpr int top(Item item) const { return item.row * rows_; }

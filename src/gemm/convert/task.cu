@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kThreads)
   const Item item{static_cast<int>(l), static_cast<int>(line - l * teams.items.rows),
                   static_cast<int>(team - line * teams.items.columns),
                   static_cast<int>(threadIdx.x & (teams.lanes - 1))};
-  const bool exists = item.l < teams.items.batch;
   await_previous_kernel();
+  const bool exists = teams.has(item.l, item.row);
   if constexpr (SharesPeak<Task>) {
     const uint32_t peak = team_max(exists ? task.peak(item) : 0, teams.lanes);
     if (exists) task(item, peak);

@@ -13,13 +13,8 @@
 
 #include "core/device.h"
 #include "core/host_device.h"
+#include "core/indices.h"
 #include "gemm/matrix.h"
-
-#ifdef __CUDA_ARCH__
-#define DROPFORGE_UNROLL _Pragma("unroll")
-#else
-#define DROPFORGE_UNROLL
-#endif
 
 namespace dropforge::gemm::convert {
 
@@ -27,8 +22,12 @@ constexpr int kMaxLanes = 256;
 
 struct Teams {
   Extent items;
-  int lanes = 1;  ///< a power of two
+  int lanes = 1;   ///< a power of two
+  Indices counts;  ///< If it has data, a matrix has only that many rows of items.
 
+  [[nodiscard]] DROPFORGE_HOST_DEVICE bool has(int l, int row) const {
+    return l < items.batch && row < counts.at(l, items.rows);
+  }
   [[nodiscard]] constexpr std::int64_t count() const {
     return std::int64_t{items.batch} * items.rows * items.columns;
   }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/check.h"
+#include "core/device.h"
 #include "gemm/cuda/kernels.h"
 #include "gemm/grouped/cuda/kernels.h"
 #include "gemm/grouped/run.h"
@@ -12,9 +13,6 @@
 
 namespace dropforge::gemm {
 namespace {
-
-// Where this is false the CUDA backend is not linked, and device_facts throws.
-constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
 
 void launch_product(const grouped::Launch& launch) {
   if constexpr (kHasCuda) {
@@ -41,7 +39,8 @@ void grouped::run(const Call& call, const Plan& plan, Stream stream) {
   if constexpr (kHasCuda) {
     if (plan.counter != nullptr) zero_counter(plan.counter, stream);
   }
-  stage_activations(call.product, plan.product, stream);
+  const bool masked = call.grouping.kind == Grouping::Kind::kMasked;
+  stage_activations(call.product, plan.product, stream, masked ? call.grouping.index : Indices{});
   if (card == nullptr) return run_reference(plan.product.params, call.grouping);
   launch_product({plan, call.grouping, device, *card, stream});
 }

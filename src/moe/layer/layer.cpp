@@ -1,13 +1,11 @@
 // The layer's entry points: validate and plan every step, and only then take them in turn.
 #include "core/check.h"
+#include "core/device.h"
 #include "dropforge/moe_layer.h"
 #include "moe/layer/plan.h"
 
 namespace dropforge::moe {
 namespace {
-
-// Where this is false the CUDA backend is not linked, and device_facts throws.
-constexpr bool kHasCuda = DROPFORGE_CUDA != 0;
 
 LayerPlan plan_in(const auto& args, Workspace workspace) {
   LayerPlan plan = plan_layer(args, workspace);

@@ -2,7 +2,8 @@
 //
 // Weights come by TMA. Tokens are scattered over A, so eight lanes copy 128 bytes of each. Rows of
 // a stage past the tile's tokens may hold anything: a token is a column of the sums, and those
-// columns are dropped.
+// columns are dropped. As in FlashMLA, the barrier alone hands those copies to wgmma: a proxy fence
+// would make the feeder wait for them.
 #pragma once
 
 #include <array>
