@@ -22,6 +22,7 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _SWIGLU = moe.Gate("gate_first")
 _GPT_OSS = moe.Gate("interleaved", 1.702, 7.0, 1.0)
 _DEEPSEEK_V4 = moe.Gate("gate_first", limit=10.0)
+_E8M0 = torch.float8_e8m0fnu, torch.uint8
 
 
 def load(
@@ -41,9 +42,11 @@ def load(
     Args:
         prefix: What their names share, such as "model.layers.0.mlp.experts".
         ids: Of the experts to load, such as a rank's range. By default all.
-        shared: The prefix of one more expert's three matrices. It comes last.
+        shared: The prefix of one more expert's three matrices. It comes last. With `ids`,
+            `moe.layer` needs an `expert_map` to place it.
         gate: The activation, and the order of a stored bank's rows. By default gpt-oss's or
-            DeepSeek-V4's where the names are theirs, and otherwise SwiGLU with the gate first.
+            DeepSeek-V4's where the names and formats are theirs, and otherwise SwiGLU with the
+            gate first.
         quantize, dtype: As in `moe.Experts` and its `pack`.
         device: Where to leave the result. By default where the tensors are.
     """
@@ -54,7 +57,9 @@ def load(
     except ValueError as error:
         reason = str(error).removeprefix("weights.load: ")
         raise ValueError(f"experts.load: {prefix}: {reason}") from None
-    return experts
+    if shared is None:
+        return experts
+    return experts._replace(shared="after_all" if ids is None else "after_ids")
 
 
 def _find_layer(
@@ -96,12 +101,25 @@ def _find(tensors: Mapping[str, Tensor], prefix: str) -> tuple[Matrix, Tensor | 
     bare = prefix in tensors
     name = prefix if bare else f"{prefix}.weight"
     if name not in tensors or tensors[name].element_size() == 1:
-        return weights.find(tensors, prefix), weights.find_bias(tensors, prefix)
+        return _by_rows(weights.find(tensors, prefix)), weights.find_bias(tensors, prefix)
     bias = f"{prefix.removesuffix('_weight')}_bias" if bare else f"{prefix}.bias"
     for other in tensors:
         if other.startswith(prefix) and other not in (name, bias):
             raise ValueError(f"{prefix}: expected unquantised weights alone, got {other} too")
     return tensors[name].detach(), tensors.get(bias)
+
+
+def _by_rows(q: Quantized) -> Quantized:
+    """FP8's scale for a matrix as one for each row, so that a gate and an up can keep their own."""
+    if q.format != "fp8" or q.codes.dim() < 2:
+        return q
+    *batch, rows, columns = q.shape
+    if q.scales.shape not in ((*batch, 1, 1), (*batch, rows, 1)):
+        return q
+    if q.block_columns < columns or 1 < q.block_rows < rows:
+        return q  # Scales that fit no block, which the library refuses.
+    scales = q.scales.expand(*batch, rows, 1).contiguous()
+    return q._replace(scales=scales, block_rows=1, block_columns=columns)
 
 
 def _from_banks(
@@ -156,7 +174,6 @@ def _from_projections(
         if (owner := name.rsplit(".", 2)[0]) in owned:
             owned[owner][name] = tensors[name]
     numbered = any(name.startswith(f"{owners[0]}.w1.") for name in owned[owners[0]])
-    gate = gate or (_DEEPSEEK_V4 if f"{owners[0]}.w1.scale" in tensors else _SWIGLU)
 
     matrices: list[list[tuple[str, Matrix]]] = []
     biases: list[list[tuple[str, Tensor]]] = []
@@ -170,6 +187,9 @@ def _from_projections(
             raise ValueError(f"{group[0][0]}: expected all {count} such biases, got {len(group)}")
 
     name, first = matrices[0][0]
+    # DeepSeek-V3's own converter writes these names too, but for FP8 with float32 scales.
+    narrow = isinstance(first, Quantized) and (first.format != "fp8" or first.scales.dtype in _E8M0)
+    gate = gate or (_DEEPSEEK_V4 if narrow and f"{owners[0]}.w1.scale" in tensors else _SWIGLU)
     gate_up: Matrix | gemm.Packed
     if isinstance(first, Quantized) and first.format != "fp8":
         _check_alike([matrices[0][0], matrices[1][0]])

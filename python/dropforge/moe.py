@@ -1,12 +1,13 @@
 """Mixture of experts: choosing each token's experts, sorting those choices, and the whole layer."""
 
+import warnings
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import _moe_ops, _native, _operands, gemm
+from dropforge import _moe_ops, _native, _operands, _slow_banks, gemm
 from dropforge.gemm import Backend, Packed, Quantize, Quantized
 from dropforge.grouped import Bank, Gate, Order
 
@@ -94,6 +95,8 @@ class Experts(NamedTuple):
             only one of them may have `down_bias`.
         quantize: What is done to the 16-bit input of each product. The default is "fp8_per_128" if
             the weights are FP8 or were packed for FP8, and otherwise "none".
+        shared: `experts.load` records here that the last expert is a shared one, and whether it
+            follows all the others or chosen ids. `layer` then refuses to misplace it.
     """
 
     gate_up: Bank
@@ -102,29 +105,40 @@ class Experts(NamedTuple):
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     quantize: Quantize | None = None
+    shared: Literal["after_all", "after_ids"] | None = None
 
     def to(self, device: Device) -> "Experts":
-        gate_up, down, gate, *biases, quantize = self
+        gate_up, down, gate, *biases, quantize, shared = self
         first, second = (None if bias is None else bias.to(device=device) for bias in biases)
-        return Experts(gate_up.to(device), down.to(device), gate, first, second, quantize)
+        return Experts(gate_up.to(device), down.to(device), gate, first, second, quantize, shared)
 
     def pack(self, dtype: torch.dtype = torch.bfloat16) -> "Experts":
         """The same experts as Hopper's kernel takes them. For load time: it waits for the stream.
 
-        FP4 is packed, with gate and up interleaved. Other banks are copied only if their K is not
-        contiguous.
+        FP4 is packed, with gate and up interleaved, or packed again if it was for other inputs.
+        Other banks are copied only if their K is not contiguous. A RuntimeWarning says why a bank
+        would still take the far slower general kernel.
 
         Args:
             dtype: Of the inputs to come. With `quantize` set to FP8, FP4 is packed for that.
         """
-        inputs = torch.float8_e4m3fn if "fp8" in (self.quantize or "") else dtype
-        gate_up, down, gate, bias, down_bias, quantize = self
+        gate_up, down, gate, bias, down_bias, quantize, shared = self
+        fp8 = "fp8" in quantize if quantize else any(map(_is_fp4_for_fp8, (gate_up, down)))
+        inputs = torch.float8_e4m3fn if fp8 else dtype
         if gate.order in ("gate_first", "up_first") and _is_fp4(gate_up):
             gate_up = _pack_halves(gate_up, gate.order, inputs)  # type: ignore[arg-type]
             if bias is not None:
                 bias = torch.stack(_gate_and_up(bias, gate.order, -1), -1).flatten(-2)
             gate = gate._replace(order="interleaved")
-        return Experts(_pack(gate_up, inputs), _pack(down, inputs), gate, bias, down_bias, quantize)
+        gate_up, down = _pack(gate_up, inputs), _pack(down, inputs)
+        reasons = {
+            "gate_up": _slow_banks.reason(gate_up, gate.order != "interleaved", quantize, inputs),
+            "down": _slow_banks.reason(down, False, quantize, inputs),
+        }
+        if slow := "; ".join(f"{name} has {why}" for name, why in reasons.items() if why):
+            message = f"these experts will take the far slower general kernel on a GPU: {slow}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return Experts(gate_up, down, gate, bias, down_bias, quantize, shared)
 
 
 def route(
@@ -213,8 +227,9 @@ def layer(
         x: [T, H]. A tensor is bfloat16 or float16.
         routing: A Router, what `route` returned, or any router's weights and ids, [T, top_k].
         expert_map: For expert parallelism: gives each id its place among `experts`, or -1.
-        first_expert: Instead of `expert_map`, the id of the first of `experts`.
-        all_experts: On all ranks together. It affects only speed, and 0 infers it.
+        first_expert: Instead of `expert_map`, the id of the first of `experts`. Where ranks divide
+            the experts, a shared one needs the map, whose element E gives its place or -1.
+        all_experts: On all ranks together. It changes no result, and 0 infers it.
         weigh_inputs: The weights multiply x, as in Llama 4, and not the results.
         out: [T, H], with any floating dtype and strides. It may be x.
         dtype, backend: As in `gemm.multiply`.
@@ -229,10 +244,10 @@ def layer(
     else:
         got = type(routing).__name__
         raise ValueError(f"moe.layer: routing: expected a Router, or weights and ids, got {got}")
-    run(
-        *_operands.fields(x), *_fields("moe.layer", experts), out, expert_map, first_expert,
-        all_experts, weigh_inputs, backend, *choice,
-    )  # fmt: skip
+    operands = *_operands.fields(x), *_fields("moe.layer", experts)
+    if experts.shared or (isinstance(routing, Router) and routing.shared_weight is not None):
+        _check_shared(experts, routing, expert_map, first_expert, all_experts)
+    run(*operands, out, expert_map, first_expert, all_experts, weigh_inputs, backend, *choice)
     return out
 
 
@@ -260,15 +275,67 @@ def masked_layer(
     return out
 
 
+def _check_shared(
+    experts: Experts, routing: object, expert_map: Tensor | None, first: int, all_experts: int
+) -> None:
+    """The id E must reach the shared expert, and no other id may. A map's values are not read."""
+    routed, weighted = None, False
+    if isinstance(routing, Router):
+        _check_matrix("moe.layer", "logits", routing.logits)
+        routed, weighted = routing.logits.shape[1], routing.shared_weight is not None
+    if expert_map is not None:
+        if routed and weighted and isinstance(expert_map, Tensor) and expert_map.numel() <= routed:
+            raise ValueError(
+                f"moe.layer: expert_map: expected {routed + 1} elements, the last for the expert "
+                f"of shared_weight, got {expert_map.numel()}"
+            )
+        return
+    shape: tuple[int, ...] = getattr(experts.gate_up, "shape", ())
+    count = shape[0] if len(shape) == 3 else 1
+    if experts.shared:
+        others = all_experts > count if routed is None else routed != count - 1
+        if experts.shared == "after_ids" or first != 0 or others:
+            raise ValueError(
+                "moe.layer: expert_map: expected one that places the shared expert, as the experts "
+                "before it may not be all that the router has, got None"
+            )
+    elif routed is not None and not first <= routed < first + count:
+        raise ValueError(
+            f"moe.layer: shared_weight: expected a shared expert with the id {routed}, or an "
+            f"expert_map that places it, got the experts {first} to {first + count - 1}"
+        )
+
+
 def _is_fp4(bank: Bank) -> bool:
     if isinstance(bank, Packed):
         return bank.packing.format != "fp8"
     return isinstance(bank, Quantized) and bank.format != "fp8"
 
 
+def _is_fp4_for_fp8(bank: Bank) -> bool:
+    if not isinstance(bank, Packed) or not _is_fp4(bank):
+        return False
+    return _slow_banks.packing_fields(bank)["activations"].startswith("float8")
+
+
+def _repack(bank: Packed, inputs: torch.dtype) -> Packed:
+    """The two 16-bit dtypes have the same bytes, so FP4 changes only to or from FP8."""
+    fp8 = inputs == torch.float8_e4m3fn
+    if fp8 and bank.packing.format == "nvfp4":
+        raise ValueError("Experts.pack: quantize: expected 16-bit activations for NVFP4, got FP8")
+    if inputs == torch.float16 and _slow_banks.packing_fields(bank)["fits_float16"] == "0":
+        raise ValueError(
+            "Experts.pack: dtype: expected bfloat16 for weights that float16 cannot hold, "
+            "got float16"
+        )
+    if fp8 == _is_fp4_for_fp8(bank):
+        return bank
+    return gemm.pack(gemm.unpack(bank), activations=inputs)
+
+
 def _pack(bank: Bank, inputs: torch.dtype) -> Bank:
     if isinstance(bank, Packed):
-        return bank
+        return _repack(bank, inputs) if _is_fp4(bank) else bank
     if not isinstance(bank, Quantized):
         return bank if bank.stride(-1) == 1 else bank.contiguous()
     if _is_fp4(bank):
@@ -295,7 +362,7 @@ def _pack_halves(bank: Packed | Quantized, order: Order, inputs: torch.dtype) ->
 def _fields(operator: str, experts: Experts) -> tuple[object, ...]:
     if not isinstance(experts, Experts):
         raise ValueError(f"{operator}: experts: expected Experts, got {type(experts).__name__}")
-    gate_up, down, gate, *rest = experts
+    gate_up, down, gate, *rest, _ = experts
     if not isinstance(gate, Gate):
         raise ValueError(f"{operator}: gate: expected a Gate, got {type(gate).__name__}")
     return *_operands.fields(gate_up), *_operands.fields(down), *gate, *rest

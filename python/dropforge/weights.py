@@ -120,6 +120,8 @@ def find(
         expected = f"{stem}{convention.tensor_scale} beside the E4M3 scales of NVFP4"
         raise _error(prefix, expected, _names_under(tensors, prefix))
 
+    if codes.dtype not in _FP4_DTYPES:
+        scales = _with_all_axes(codes, scales)
     if expert is not None:
         if codes.dim() != 3 or not 0 <= expert < len(codes):
             raise _error(prefix, f"a batch that has expert {expert}", f"codes {[*codes.shape]}")
@@ -217,10 +219,24 @@ def _recognise(tensors: Mapping[str, Tensor], prefix: str) -> _Convention:
     raise _error(prefix, f"names that end in {', or '.join(pairs)}", _names_under(tensors, prefix))
 
 
+def _with_all_axes(codes: Tensor, scales: Tensor) -> Tensor:
+    """FP8's scales for each matrix or each row, which checkpoints store without axes of 1."""
+    if codes.dim() < 2:
+        return scales
+    *batch, rows, _ = codes.shape
+    if scales.numel() == 1 and scales.dim() <= codes.dim():
+        return scales.reshape(()).expand(*batch, 1, 1).contiguous()
+    if scales.shape in ((*batch,), (*batch, 1), (*batch, rows)):
+        return scales.reshape(*batch, -1, 1)
+    return scales
+
+
 def _block(codes: Tensor, scales: Tensor) -> tuple[int, int]:
     """The block that the scales' shape implies. Where two do, they mean the same."""
     for block in _FP8_BLOCKS:
         counts = [-(-size // step) for size, step in zip(codes.shape[-2:], block, strict=False)]
         if counts == [*scales.shape[-2:]]:
             return block
+    if codes.dim() >= 2 and scales.shape[-2:] in ((1, 1), (codes.shape[-2], 1)):
+        return codes.shape[-2] if scales.shape[-2] == 1 else 1, codes.shape[-1]
     return _FP8_BLOCKS[0]  # The library's check says what it expected of these.

@@ -80,7 +80,7 @@ def vllm_case(scheme, device, ids=None):
         else:
             activation = "swigluoai_uninterleave"
             config.gemm1_alpha, config.gemm1_clamp_limit, config.gemm1_beta = GPT_OSS
-    w1, w2, _, config.w1_bias, config.w2_bias, _ = model.build(ids, order)
+    w1, w2, _, config.w1_bias, config.w2_bias, *_ = model.build(ids, order)
     if isinstance(w1, Quantized):
         scales = (q.scales[:, 0, 0] if scheme == "tensor" else q.scales for q in (w1, w2))
         (config.w1_scale, config.w2_scale), w1, w2 = scales, w1.codes, w2.codes
@@ -121,7 +121,17 @@ def test_fused_experts(device, scheme):
     model.check(out, x, weights, ids.where(places[ids] >= 0, -1), weigh_inputs=True)
 
 
-@pytest.mark.parametrize("scheme", ["biased", "tensor", "clamped"])
+@pytest.mark.parametrize("shape", [(6, -1), (6, -1, 1)])
+def test_the_scales_size_shows_channels(device, shape):
+    model, args = vllm_case("channel", device)
+    config = args["quant_config"]
+    config.per_out_ch_quant = False
+    config.w1_scale, config.w2_scale = config.w1_scale.view(shape), config.w2_scale.view(shape)
+    inputs = model.tokens(16), *model.choices(16)
+    model.check(call(args, *inputs), *inputs)
+
+
+@pytest.mark.parametrize("scheme", ["biased", "block", "tensor", "clamped"])
 def test_fused_experts_compiles_and_replays(device, scheme, packs):
     model, args = vllm_case(scheme, device)
     x, (weights, ids) = model.tokens(16), model.choices(16)
@@ -176,6 +186,9 @@ ONE = torch.ones(1)
         ("biased", {"weight_quant_dtype": "int4"}, "got None and int4"),
         ("gpt_oss", {"quant_dtype": "mxfp8"}, "got mxfp8 and mxfp4"),
         ("block", {"block_shape": [64, 64]}, "^block_shape: "),
+        ("block", {"block_shape": [1, 128]}, "^block_shape: .*1 x 128"),
+        ("block", {"block_shape": [64, 128]}, "^block_shape: .*64 x 128"),
+        ("tensor", {"w1_scale": torch.ones(6, 2)}, "^w1_scale: expected 1 or 256 for each"),
     ],
 )
 def test_fused_experts_refuses(scheme, changes, message):

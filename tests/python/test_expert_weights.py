@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from dropforge import experts, gemm, moe
-from mixture import DEEPSEEK_V4, GPT_OSS, Model, join, stack
-from narrow import E4M3, E8M0, swizzle
+from dropforge.weights import load as load_matrix
+from mixture import DEEPSEEK_V4, GPT_OSS, Model, compiled, join, stack, values
+from narrow import E4M3, E8M0, assert_same_bits, swizzle
+
+pytestmark = pytest.mark.filterwarnings("error:.*general kernel")
 
 BF16, PER_128 = torch.bfloat16, "fp8_per_128"
 PREFIX = "layers.1.mlp.experts"
@@ -189,6 +192,156 @@ def test_a_part_of_an_nvfp4_bank_keeps_its_tensor_scales():
     x, (weights, ids) = model.tokens(6), model.choices(6)
     out = moe.layer(x, experts.load(tensors, "", ids=range(1, 3)), (weights, ids), first_expert=1)
     model.check(out, x, weights, ids.where(ids > 0, -1))
+
+
+def with_shared():
+    """Three routed experts, a shared one, and a router for them."""
+    model, tensors, _ = checkpoint("qwen_apart")
+    tensors = {name.replace(f"{PREFIX}.3", "shared"): x for name, x in tensors.items()}
+    return model, tensors, moe.Router(torch.randn(5, 3), 2, shared_weight=1.0)
+
+
+def test_maps_place_a_shared_expert_among_ranks():
+    model, tensors, router = with_shared()
+    x, total = model.tokens(5), 0
+    for ids, shared, places in ([0, 1], "shared", [0, 1, -1, 2]), ([2], None, [-1, -1, 0, -1]):
+        bank = experts.load(tensors, PREFIX, ids=ids, shared=shared)
+        total += moe.layer(x, bank, router, expert_map=torch.tensor(places), dtype=torch.float32)
+    model.check(total, x, *moe.route(**router._asdict())[:2])
+    whole = experts.load(tensors, PREFIX, shared="shared")
+    run = compiled(lambda x, logits: moe.layer(x, whole, router._replace(logits=logits)))
+    model.check(run(x, router.logits), x, *moe.route(**router._asdict())[:2])
+
+
+@pytest.mark.parametrize(
+    ("told", "routing", "where", "name"),
+    [
+        ({"ids": [0, 1], "shared": "shared"}, "router", {}, "expert_map"),
+        ({"ids": [0, 1], "shared": "shared"}, "given", {}, "expert_map"),
+        ({"ids": [1], "shared": "shared"}, "given", {"first_expert": 1}, "expert_map"),
+        ({"shared": "shared"}, "given", {"first_expert": 3}, "expert_map"),
+        ({"shared": "shared"}, "given", {"all_experts": 6}, "expert_map"),
+        ({"shared": "shared"}, "wider", {}, "expert_map"),
+        ({"shared": "shared"}, "router", {"expert_map": torch.arange(3)}, "expert_map"),
+        ({}, "router", {}, "shared_weight"),
+        ({"ids": [1, 2]}, "router", {"first_expert": 1}, "shared_weight"),
+    ],
+)
+def test_a_shared_expert_is_never_misplaced(told, routing, where, name):
+    model, tensors, router = with_shared()
+    bank = experts.load(tensors, PREFIX, **told).to("cpu").pack()
+    routings = {
+        "router": router,
+        "given": moe.route(**router._asdict()),
+        "wider": moe.Router(torch.randn(5, 6), 2),
+    }
+    with pytest.raises(ValueError, match=rf"^moe\.layer: {name}: .*shared"):
+        moe.layer(model.tokens(5), bank, routings[routing], **where)
+
+
+@pytest.mark.parametrize("order", ["interleaved", "gate_first"])
+def test_packing_again_for_other_activations(device, order):
+    given = Model("mxfp4", device, experts=2).build(order=order)
+    wide, narrow = given.pack(), given._replace(quantize=PER_128).pack()
+    halves = given._replace(gate_up=gemm.pack(given.gate_up, activations=E4M3), down=narrow.down)
+    for got, wanted in (
+        (wide._replace(quantize=PER_128), narrow),
+        (narrow._replace(quantize="none"), wide),
+        (halves, narrow),
+    ):
+        for bank, other in zip(got.pack()[:2], wanted[:2], strict=True):
+            assert bank.packing == other.packing
+            assert_same_bits(bank.bytes, other.bytes)
+    assert narrow._replace(quantize=None).pack().down is narrow.down
+    assert wide.pack(torch.float16).down is wide.down
+
+
+def test_packed_banks_refuse_the_activations_that_others_do():
+    with pytest.raises(ValueError, match=r"quantize: .*NVFP4"):
+        Model("nvfp4", "cpu", experts=1).build()._replace(quantize=PER_128).pack()
+    bank = Model("mxfp4", "cpu", experts=1).build(order="interleaved")
+    bank.down.scales.fill_(90)
+    with pytest.raises(ValueError, match=r"dtype: .*float16 cannot hold"):
+        bank.pack().pack(torch.float16)
+
+
+def fp8_checkpoint(scales, name="weight_scale", projections=LONG):
+    """Two experts of 256 x 256."""
+    tensors = {}
+    for stem in (f"{expert}.{each}" for expert in range(2) for each in projections):
+        tensors |= {f"{stem}.weight": torch.randn(256, 256).to(E4M3), f"{stem}.{name}": scales()}
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantize", "why"),
+    [
+        ((8, 8), None, "32 x 32"),
+        ((256, 8), None, "1 x 32"),
+        ((256, 2), None, "1 x 128"),
+        ((2, 2), "none", "quantize='none'"),
+    ],
+)
+def test_loading_warns_once_of_the_general_kernel(shape, quantize, why):
+    with pytest.warns(RuntimeWarning, match=f"general kernel.*{why}") as seen:
+        experts.load(fp8_checkpoint(lambda: torch.ones(shape)), "", quantize=quantize)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("block", "size", "why"),
+    [((64, 128), 128, "64 x 128"), ((128, 128), 192, "192 rows cut"), ((1, 256), 24, "K = 24")],
+)
+def test_packing_warns_of_the_general_kernel(block, size, why, packed):
+    shapes = (1, 2 * size, 256), (1, 256, size)
+    banks = [gemm.quantize(torch.randn(shape), "fp8", block=block) for shape in shapes]
+    with pytest.warns(RuntimeWarning, match=why):
+        moe.Experts(*(map(gemm.pack, banks) if packed else banks), moe.Gate("gate_first")).pack()
+
+
+@pytest.mark.parametrize(("scale", "why"), [(255, "a NaN scale"), (200, "far apart")])
+def test_packing_warns_of_fp4_scales(scale, why):
+    bank = Model("mxfp4", "cpu", experts=1).build(order="interleaved")
+    bank.down.scales[0, 0, 0] = scale
+    with pytest.warns(RuntimeWarning, match=f"down has .*{why}"):
+        bank.pack()
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (256,), (256, 1)], ids=str)
+def test_fp8_scales_for_each_matrix_or_row(shape):
+    tensors = fp8_checkpoint(lambda: (torch.rand(shape) + 0.5).bfloat16())
+
+    def wanted(stem):
+        scales = tensors[f"{stem}.weight_scale"].double().view(-1, 1)
+        return tensors[f"{stem}.weight"].double() * scales
+
+    bank = experts.load(tensors, "")
+    assert (bank.gate_up.block_rows, bank.gate_up.block_columns) == (1, 256)
+    for e in range(2):
+        gate, up, down = (wanted(f"{e}.{each}") for each in LONG)
+        assert torch.equal(values(bank.gate_up)[e], torch.cat([gate, up]))
+        assert torch.equal(values(bank.down)[e], down)
+    alone = gemm.dequantize(gemm.unpack(load_matrix(tensors, "0.up_proj")), torch.float32)
+    assert torch.equal(alone.double(), wanted("0.up_proj"))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1), (3, 1, 1), (3, 256), (3, 256, 1)], ids=str)
+def test_such_scales_of_stacked_banks(shape):
+    tensors = {}
+    for name, columns in ("gate_up_proj", 256), ("down_proj", 128):
+        tensors[f"{name}.weight"] = torch.randn(3, 256, columns).to(E4M3)
+        tensors[f"{name}.weight_scale"] = (torch.rand(shape) + 0.5).bfloat16()
+    bank = experts.load(tensors, "", ids=[2, 0])
+    for name, got in zip(("gate_up_proj", "down_proj"), bank[:2], strict=True):
+        scales = tensors[f"{name}.weight_scale"].double().view(3 if shape else 1, -1, 1)
+        assert torch.equal(values(got), (tensors[f"{name}.weight"].double() * scales)[[2, 0]])
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, None), (BF16, None), (E8M0, 10)])
+def test_the_name_scale_alone_does_not_clamp(dtype, limit):
+    tensors = fp8_checkpoint(lambda: torch.ones(2, 2).to(dtype), "scale", SHORT)
+    assert experts.load(tensors, "").gate.limit == limit
 
 
 ROW = torch.zeros(1, 256, dtype=BF16)

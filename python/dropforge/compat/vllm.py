@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dropforge import _native, gdn, gdn_layer, moe
+from dropforge import _native, _slow_banks, gdn, gdn_layer, moe
 from dropforge.compat import _packed
 from dropforge.compat._options import refuse
 from dropforge.gemm import Quantize, Quantized
@@ -303,8 +303,8 @@ def fused_experts(
     elif config.quant_dtype is None:
         experts = moe.Experts(w1, w2, gate, config.w1_bias, config.w2_bias)
     else:
-        gate_up = _fp8_bank("w1", w1, config.w1_scale, config)
-        down = _fp8_bank("w2", w2, config.w2_scale, config)
+        gate_up = _fp8_bank("w1", w1, config.w1_scale, config, gate.order != "interleaved")
+        down = _fp8_bank("w2", w2, config.w2_scale, config, False)
         quantize: Quantize = "fp8_per_token" if config.block_shape is None else "fp8_per_128"
         experts = moe.Experts(gate_up, down, gate, config.w1_bias, config.w2_bias, quantize)
     return moe.layer(
@@ -356,13 +356,20 @@ def _weight_format(config: Any) -> object:
     return weights
 
 
-def _fp8_bank(name: str, codes: Tensor, scales: Tensor, config: Any) -> Quantized:
+def _fp8_bank(name: str, codes: Tensor, scales: Tensor, config: Any, halves: bool) -> Quantized:
+    if codes.dim() != 3:
+        raise ValueError(f"{name}: expected 3 axes, got {[*codes.shape]}")
     if config.block_shape is not None:
+        if slow := _slow_banks.fp8_blocks(codes.shape, config.block_shape, halves):
+            raise ValueError(f"block_shape: expected one for tensor cores, but {name} has {slow}")
         return Quantized("fp8", codes, scales, "row_major", None, False, *config.block_shape)
-    rows = codes.shape[1] if config.per_out_ch_quant else 1
+    # vLLM's own methods pass a scale for each channel without setting per_out_ch_quant.
+    per_channel = config.per_out_ch_quant or scales.numel() != len(codes)
+    rows = codes.shape[1] if per_channel else 1
     if scales.numel() != len(codes) * rows:
-        raise ValueError(f"{name}_scale: expected {rows} for each expert, got {[*scales.shape]}")
-    block_rows = 1 if config.per_out_ch_quant else _WHOLE
+        counts = rows if config.per_out_ch_quant else f"1 or {rows}"
+        raise ValueError(f"{name}_scale: expected {counts} for each expert, got {[*scales.shape]}")
+    block_rows = 1 if per_channel else _WHOLE
     scales = scales.reshape(len(codes), rows, 1)
     return Quantized("fp8", codes, scales, "row_major", None, False, block_rows, _WHOLE)
 
