@@ -12,12 +12,26 @@ __device__ __forceinline__ void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
+/// Counts towards that barrier, and goes on.
+template <int kThreads>
+__device__ __forceinline__ void pass_threads(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 /// Sums over the lanes whose numbers differ only in the bits from kFirst up to, but without,
 /// kLast. Each of them gets the sum.
 template <int kFirst = 1, int kLast = kWarpSize>
 __device__ __forceinline__ float lane_sum(float x) {
 #pragma unroll
   for (int bit = kFirst; bit < kLast; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
+  return x;
+}
+
+/// The same for the largest. It drops a NaN.
+template <int kFirst = 1, int kLast = kWarpSize>
+__device__ __forceinline__ float lane_max(float x) {
+#pragma unroll
+  for (int bit = kFirst; bit < kLast; bit *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, bit));
   return x;
 }
 

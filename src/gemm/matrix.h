@@ -6,7 +6,7 @@
 #include "core/dtype.h"
 #include "core/host_device.h"
 #include "dropforge/quantized.h"
-#include "gemm/numbers.h"
+#include "core/numbers.h"
 #include "gemm/tiles.h"
 
 namespace dropforge::gemm {

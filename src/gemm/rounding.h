@@ -1,4 +1,4 @@
-// Rounds to E2M1 and E4M3 and chooses scales, for host code and kernels alike. No product here
+// Chooses a block's scale, for host code and kernels alike. No product here
 // feeds a sum, so a compiler has nothing to fuse and every device gives the same bits.
 #pragma once
 
@@ -7,46 +7,9 @@
 
 #include "core/host_device.h"
 #include "dropforge/quantized.h"
-#include "gemm/numbers.h"
+#include "core/numbers.h"
 
 namespace dropforge::gemm {
-
-constexpr float kLargestE2M1 = 6.0F;
-constexpr float kLargestE4M3 = 448.0F;
-constexpr std::uint32_t kInfinityBits = 0x7F800000;
-
-/// These are in the order of the magnitudes, with NaN above infinity.
-constexpr std::uint32_t magnitude_bits(float x) {
-  return std::bit_cast<std::uint32_t>(x) & 0x7FFFFFFF;
-}
-
-/// The code of the magnitude nearest to x's, ties to even, among floats with kMantissa bits whose
-/// normal numbers run from 2^kLeast to `largest`.
-template <int kMantissa, int kLeast>
-DROPFORGE_HOST_DEVICE std::uint32_t round_magnitude(float x, float largest) {
-  constexpr std::uint32_t kLeastExponent = 127 + kLeast;
-  const std::uint32_t limit = magnitude_bits(largest);
-  const std::uint32_t bits = magnitude_bits(x) < limit ? magnitude_bits(x) : limit;
-  const std::uint32_t exponent = bits >> 23 > kLeastExponent ? bits >> 23 : kLeastExponent;
-  // The last bit of this power of two is worth one step of the result, so the addition rounds.
-  const std::uint32_t anchor = (exponent + 23 - kMantissa) << 23;
-  const float sum = std::bit_cast<float>(anchor) + std::bit_cast<float>(bits);
-  return std::bit_cast<std::uint32_t>(sum) - anchor + ((exponent - kLeastExponent) << kMantissa);
-}
-
-/// Saturates, and keeps the sign of what rounds to zero.
-DROPFORGE_HOST_DEVICE std::uint32_t to_e2m1(float x) {
-  return std::bit_cast<std::uint32_t>(x) >> 31 << 3 | round_magnitude<1, 0>(x, kLargestE2M1);
-}
-
-/// As to_e2m1. Every NaN becomes the positive one.
-DROPFORGE_HOST_DEVICE std::uint32_t to_e4m3(float x) {
-  if (magnitude_bits(x) > kInfinityBits) return kNanE4M3;
-  return std::bit_cast<std::uint32_t>(x) >> 31 << 7 | round_magnitude<3, -6>(x, kLargestE4M3);
-}
-
-/// Exact for the values of from_e8m0.
-constexpr std::uint8_t to_e8m0(float x) { return magnitude_bits(x) >> 23; }
 
 /// What a block stores, and what its values are multiplied by before they round. A multiplier of 0
 /// means that every code is 0.

@@ -58,17 +58,25 @@ __device__ __forceinline__ uint64_t describe_rows(const Rows<kRows>& rows, int f
 }
 constexpr uint64_t kNextSlice = 32 / 16;
 
+/// Describes the first 16 rows as a B whose N runs along them, and on into the next Rows. Adding
+/// kNextRows gives the next 16.
+template <int kRows>
+__device__ __forceinline__ uint64_t describe_columns(const Rows<kRows>& rows) {
+  return describe_rows(rows) + ((sizeof(rows) / 16 - 1) << 16);
+}
+constexpr uint64_t kNextRows = 16 * 128 / 16;
+
 /// Keeps the compiler from moving accesses to `registers` across this point.
 template <int N>
 __device__ __forceinline__ void pin(float (&registers)[N]) {
 #pragma unroll
-  for (float& x : registers) asm volatile("" : "+f"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int N>
 __device__ __forceinline__ void pin(uint32_t (&registers)[N]) {
 #pragma unroll
-  for (uint32_t& x : registers) asm volatile("" : "+r"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 /// Opens a batch of products that read `registers`, which must have their final values.
@@ -94,12 +102,14 @@ __device__ __forceinline__ void wgmma_wait(Registers&... results) {
 #define DROPFORGE_8(c, d, i) DROPFORGE_4(c, d, i), DROPFORGE_4(c, d, i + 4)
 #define DROPFORGE_16(c, d, i) DROPFORGE_8(c, d, i), DROPFORGE_8(c, d, i + 8)
 #define DROPFORGE_32(c, d, i) DROPFORGE_16(c, d, i), DROPFORGE_16(c, d, i + 16)
+#define DROPFORGE_40(c, d, i) DROPFORGE_32(c, d, i), DROPFORGE_8(c, d, i + 32)
 #define DROPFORGE_64(c, d, i) DROPFORGE_32(c, d, i), DROPFORGE_32(c, d, i + 32)
 #define DROPFORGE_A(a) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 #define DROPFORGE_D8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define DROPFORGE_D16 DROPFORGE_D8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define DROPFORGE_D32 DROPFORGE_D16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define DROPFORGE_D64 DROPFORGE_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+#define DROPFORGE_D40 DROPFORGE_D32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define DROPFORGE_D64 DROPFORGE_D40 ",%40,%41,%42,%43,%44,%45,%46,%47" \
                                     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define DROPFORGE_WGMMA(shape, ...)                                                    \
   if constexpr (std::is_same_v<Element, bf16>) {                                       \
@@ -166,18 +176,18 @@ __device__ __forceinline__ void wgmma_nn(uint32_t (&d)[16], const uint32_t* a, u
                : DROPFORGE_16("+r", d, 0) : DROPFORGE_A(a), "l"(b));
 }
 
-// D[64, N] += A B^T, one instruction each, for N of 8, 16, 32, 64 and 128. `i` to `add` are the numbers
-// of the operands after D. The FP8 forms overwrite D unless kAdd.
+// D[64, N] += A B^T, one instruction each. `i` to `add` are the numbers of the operands after D.
+// Without kAdd they overwrite D. With kByColumns it is A B, and B comes from describe_columns.
 #define DROPFORGE_PRODUCTS(n, list, d_operands, i, j, k, l, m, add)                                   \
-  template <class Element>                                                                            \
+  template <class Element, bool kByColumns = false>                                                   \
   __device__ __forceinline__ void wgmma(float (&d)[n / 2], const uint32_t* a, uint64_t b) {           \
-    DROPFORGE_WGMMA("m64n" #n "k16", "{" list "}, {" i "," j "," k "," l "}, " m ", 1, 1, 1, 0;"      \
-                    : d_operands : DROPFORGE_A(a), "l"(b))                                            \
+    DROPFORGE_WGMMA("m64n" #n "k16", "{" list "}, {" i "," j "," k "," l "}, " m ", 1, 1, 1, " add ";" \
+                    : d_operands : DROPFORGE_A(a), "l"(b), "n"(int{kByColumns}))                      \
   }                                                                                                   \
-  template <class Element>                                                                            \
+  template <class Element, bool kAdd = true>                                                          \
   __device__ __forceinline__ void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b) {                  \
-    DROPFORGE_WGMMA("m64n" #n "k16", "{" list "}, " i ", " j ", 1, 1, 1, 0, 0;"                       \
-                    : d_operands : "l"(a), "l"(b))                                                    \
+    DROPFORGE_WGMMA("m64n" #n "k16", "{" list "}, " i ", " j ", " k ", 1, 1, 0, 0;"                   \
+                    : d_operands : "l"(a), "l"(b), "n"(int{kAdd}))                                    \
   }                                                                                                   \
   template <bool kAdd>                                                                                \
   __device__ __forceinline__ void wgmma_fp8(float (&d)[n / 2], const uint32_t* a, uint64_t b) {       \
@@ -195,6 +205,7 @@ DROPFORGE_PRODUCTS(8, "%0,%1,%2,%3", DROPFORGE_4("+f", d, 0), "%4", "%5", "%6", 
 DROPFORGE_PRODUCTS(16, DROPFORGE_D8, DROPFORGE_8("+f", d, 0), "%8", "%9", "%10", "%11", "%12", "%13")
 DROPFORGE_PRODUCTS(32, DROPFORGE_D16, DROPFORGE_16("+f", d, 0), "%16", "%17", "%18", "%19", "%20", "%21")
 DROPFORGE_PRODUCTS(64, DROPFORGE_D32, DROPFORGE_32("+f", d, 0), "%32", "%33", "%34", "%35", "%36", "%37")
+DROPFORGE_PRODUCTS(80, DROPFORGE_D40, DROPFORGE_40("+f", d, 0), "%40", "%41", "%42", "%43", "%44", "%45")
 DROPFORGE_PRODUCTS(128, DROPFORGE_D64, DROPFORGE_64("+f", d, 0), "%64", "%65", "%66", "%67", "%68", "%69")
 // clang-format on
 
@@ -203,11 +214,13 @@ DROPFORGE_PRODUCTS(128, DROPFORGE_D64, DROPFORGE_64("+f", d, 0), "%64", "%65", "
 #undef DROPFORGE_8
 #undef DROPFORGE_16
 #undef DROPFORGE_32
+#undef DROPFORGE_40
 #undef DROPFORGE_64
 #undef DROPFORGE_A
 #undef DROPFORGE_D8
 #undef DROPFORGE_D16
 #undef DROPFORGE_D32
+#undef DROPFORGE_D40
 #undef DROPFORGE_D64
 #undef DROPFORGE_WGMMA
 

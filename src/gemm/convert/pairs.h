@@ -6,7 +6,7 @@
 
 #include "core/dtype.h"
 #include "core/host_device.h"
-#include "gemm/numbers.h"
+#include "core/numbers.h"
 #include "gemm/rounding.h"
 
 #ifdef __CUDACC__

@@ -1,0 +1,121 @@
+// Deals the keys out among blocks, from lengths that the host never sees.
+//
+// The tiles of keys of all units lie end to end, and each set of siblings takes an equal share. A
+// unit inside one share goes straight to `out`. The others leave parts in the workspace, for join.cu.
+// Every block adds up the lengths for itself, so no launch has to plan.
+#pragma once
+
+#include "attention/cuda/loads.cuh"
+#include "attention/cuda/results.cuh"
+
+namespace dropforge::attention::cuda {
+
+/// What a block has of one unit.
+struct Piece {
+  Request request;
+  int kv_head;
+  int first_row;
+  Range tiles;
+  int slot;  ///< in the workspace, or kWhole
+
+  static constexpr int kWhole = -1;
+};
+
+/// It lies in shared memory.
+template <int kKeys, int kThreads>
+class Share {
+ public:
+  /// By the whole block.
+  __device__ __forceinline__ void find(const Arguments& args) {
+    const Requests& requests = args.p.requests;
+    const int lane = threadIdx.x % kWarpSize;
+    const int warp = threadIdx.x / kWarpSize;
+    const int each = (requests.count + kThreads - 1) / kThreads;
+    const Range own = Range::within(requests.count, threadIdx.x * each, (threadIdx.x + 1) * each);
+    const auto cost_of = [&](const Request& r) { return cost(tiles(args.p, r), r) * args.split.rounds; };
+    Request r;
+    int sum = 0;
+#pragma unroll 1
+    for (int b = own.end - 1; b >= own.begin; --b) sum += cost_of(r = requests.at(b));
+    const int through = lane_prefix_sum(sum, lane);
+    if (lane == kWarpSize - 1) warp_sums_[warp] = through;
+    if (threadIdx.x < 2) args.split.parts[2 * blockIdx.x + threadIdx.x].parts = 0;
+    __syncthreads();
+
+    const int of_warp = lane < kThreads / kWarpSize ? warp_sums_[lane] : 0;
+    const int total = __reduce_add_sync(kAllLanes, of_warp);
+    const int size = (total + args.split.shares - 1) / unsigned(args.split.shares);
+    const int begin = blockIdx.x / args.split.siblings * size;
+    int start = __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0) + through - sum;
+    if (threadIdx.x == 0) size_ = size, range_ = {begin, min(begin + size, total)};
+    if (begin >= start && begin < start + sum) {
+      while (start + cost_of(r) <= begin) {
+        start += cost_of(r);
+        r = requests.at(r.index + 1);
+      }
+      first_ = r, start_ = start;
+    }
+    __syncthreads();
+  }
+
+  /// Calls body(piece) for each of the block's. One thread of the block must describe the parts.
+  template <class Body>
+  __device__ __forceinline__ void for_each_piece(const Arguments& args, bool describes, Body body) const {
+    const Params& p = args.p;
+    const Split& split = args.split;
+    if (uniform(range_.size()) <= 0) return;
+    Request r = first_;
+    for (int start = uniform(start_), round = 0;;) {
+      const Range all = tiles(p, r);
+      const int size = uniform(cost(all, r));
+      const Range own = Range::within(size, uniform(range_.begin) - start, uniform(range_.end) - start);
+      const int unit = round * split.siblings + blockIdx.x % split.siblings;
+      Piece piece{r, unit / split.row_groups, unit % split.row_groups * split.rows,
+                  {uniform(all.begin + own.begin), uniform(min(all.begin + own.end, all.end))}, Piece::kWhole};
+      if (own.size() > 0 && uniform(piece.first_row < p.rows(r))) {
+        if (own.size() < size) piece.slot = 2 * blockIdx.x + (own.begin == 0 ? 1 : 0);
+        if (own.size() < size && describes) describe(split, piece, {start, start + size});
+        __syncwarp();
+        body(piece);
+      }
+      if ((start += size) >= uniform(range_.end)) return;
+      if (++round < split.rounds && size > 0) continue;
+      round = 0;
+      r = p.requests.at(r.index + 1);
+    }
+  }
+
+ private:
+  static __device__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+
+  static __device__ Range tiles(const Params& p, const Request& r) {
+    return tiles_of<kKeys>(p.requests.visible(r, Range{0, r.queries}));
+  }
+  /// Queries that see no key must still get their zeros from some block.
+  static __device__ int cost(Range tiles, const Request& r) { return r.queries == 0 ? 0 : max(tiles.size(), 1); }
+
+  __device__ __forceinline__ void describe(const Split& split, const Piece& piece, Range unit) const {
+    const int first = unit.begin / size_;
+    split.parts[piece.slot] = {piece.request, piece.kv_head, piece.first_row,
+                               first * split.siblings + int(blockIdx.x % split.siblings), (unit.end - 1) / size_ - first + 1};
+  }
+
+  int warp_sums_[kThreads / kWarpSize];
+  int size_;     ///< of every share but the last
+  Range range_;  ///< this one
+  Request first_;
+  int start_;  ///< of that request's tiles
+};
+
+/// Calls body(results) with the place for a thread's rows of a piece. `row` counts in the unit.
+template <class Element, class Body>
+__device__ __forceinline__ void with_results(const Arguments& args, const Piece& piece, int row, const Total (&totals)[2], bool leads, Body body) {
+  const Params& p = args.p;
+  if (piece.slot == Piece::kWhole) {
+    body(Results<Element>(p, piece.request, piece.kv_head, piece.first_row + row, totals, leads));
+  } else {
+    body(PartialResults(args.split, p.v.width, piece.slot, row, p.rows(piece.request) - piece.first_row, totals, leads));
+  }
+}
+
+}  // namespace dropforge::attention::cuda

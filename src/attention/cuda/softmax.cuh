@@ -1,0 +1,105 @@
+// The online softmax of every tensor-core kernel, with its cap and its mask.
+//
+// Scores and sums lie as mma and wgmma leave them: a thread has two rows, 8 apart, and of each 8
+// columns the two at 2 (lane % 4). So element i is in its row i / 2 % 2, and a quad shares a row.
+#pragma once
+
+#include "attention/params.h"
+#include "core/warp.cuh"
+
+namespace dropforge::attention::cuda {
+
+/// Flushes what would be subnormal, which exp2f spends three more instructions on.
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <int N>
+__device__ __forceinline__ void scale_rows(float (&sums)[N], float2 factors) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sums[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
+}
+
+/// For the factors of Softmax::absorb, which are nearly always 1.
+template <class... Sums>
+__device__ __forceinline__ void rescale(float2 factors, Sums&... sums) {
+  if (__any_sync(kAllLanes, factors.x != 1 || factors.y != 1)) (scale_rows(sums, factors), ...);
+}
+
+class Softmax {
+ public:
+  /// `row` is the thread's upper one. Rows past the request's see what its last does.
+  __device__ __forceinline__ Softmax(const Params& p, const Request& r, int kv_head, int row, int lane)
+      : softcap_(p.softcap), scale_(p.score_scale(r, kv_head) * kLog2E), column_(lane % 4 * 2) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      keys_[i] = p.requests.visible(r, min((row + 8 * i) / p.by_group, r.queries - 1));
+    }
+  }
+
+  /// Turns the scores of 2 N keys into weights, and returns the factors for the sums so far.
+  template <int N>
+  __device__ __forceinline__ float2 absorb(float (&scores)[N], int first_key) {
+    float scale = scale_;
+    if (softcap_ > 0) scale = cap(scores);
+    const bool clipped = first_key < keys_[1].begin || first_key + 2 * N > keys_[0].end;
+    if (__any_sync(kAllLanes, clipped)) mask(scores, first_key + column_);
+
+    float peaks[4];  // two chains for each row
+#pragma unroll
+    for (int i = 0; i < N; ++i) peaks[i % 4] = i < 4 ? scores[i] : fmaxf(peaks[i % 4], scores[i]);
+    float bases[2];
+    float factors[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float peak = scale * lane_max<1, 4>(fmaxf(peaks[2 * i], peaks[2 * i + 1]));
+      Total& total = totals_[i];
+      const bool grows = peak > total.peak + kSlack;
+      factors[i] = grows ? fast_exp2(total.peak - peak) : 1.0F;
+      total = {grows ? peak : total.peak, total.sum * factors[i]};
+      bases[i] = total.peak == -kInfinity ? 0.0F : total.peak;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale, -bases[i / 2 % 2]));
+      totals_[i / 2 % 2].sum += scores[i];
+    }
+    return {factors[0], factors[1]};
+  }
+
+  /// Of the whole row.
+  __device__ __forceinline__ Total total(int row) const { return {totals_[row].peak, lane_sum<1, 4>(totals_[row].sum)}; }
+
+ private:
+  /// A row's peak follows only a score that is this many bits above it. Weights may then reach 16.
+  static constexpr float kSlack = 4;
+
+  /// Leaves tanh in the scores, and returns their new scale. tanh.approx would cost a cap of 50 an
+  /// error of 0.02 in a logit.
+  template <int N>
+  __device__ __forceinline__ float cap(float (&scores)[N]) const {
+    const float twice = __fdividef(2 * scale_, softcap_);
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] = 1 - __fdividef(2.0F, 1 + fast_exp2(scores[i] * twice));
+    return softcap_ * kLog2E;
+  }
+
+  template <int N>
+  __device__ __forceinline__ void mask(float (&scores)[N], int own_key) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Range keys = keys_[i / 2 % 2];
+      const int column = i / 4 * 8 + i % 2;
+      if (column < keys.begin - own_key || column >= keys.end - own_key) scores[i] = -kInfinity;
+    }
+  }
+
+  float softcap_;
+  float scale_;  ///< from a score to bits
+  int column_;
+  Range keys_[2];
+  Total totals_[2];  ///< with only this lane's share of each sum
+};
+
+}  // namespace dropforge::attention::cuda

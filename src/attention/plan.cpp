@@ -1,0 +1,142 @@
+#include "attention/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "core/carver.h"
+
+namespace dropforge::attention {
+namespace {
+
+/// Keeps the kernels' counts of tiles inside an int.
+constexpr std::int64_t kMaxTiles = 1 << 30;
+constexpr int kSwizzleRows = 8;
+constexpr int kMostHeadsInSection = 8;
+
+bool is_latent(const Params& p) {
+  const auto layout = [](const Heads& t) { return std::tuple(t.data, t.outer_stride, t.row_stride, t.head_stride); };
+  return layout(p.k) == layout(p.v) && p.k.dtype == p.q.dtype && p.v.width == kLatentWidth &&
+         (p.k.width == kLatentWidth ? p.k_rotary.width <= kRotaryWidth : p.k.width > kLatentWidth && p.k_rotary.width == 0);
+}
+
+void part_rotary_columns(Heads& whole, Heads& rotary) {
+  if (whole.width == kLatentWidth) return;
+  rotary = whole;
+  rotary.data = static_cast<std::uint16_t*>(whole.data) + kLatentWidth;
+  rotary.width -= whole.width = kLatentWidth;
+}
+
+std::optional<Width> choose_width(const Params& p) {
+  if (is_latent(p)) return Width::kLatent;
+  if (p.k_rotary.width != 0) return std::nullopt;
+  for (const Width w : {Width::k64, Width::k128, Width::k192, Width::k256}) {
+    if (p.k.width <= key_columns(w) && p.v.width <= value_columns(w)) return w;
+  }
+  return std::nullopt;
+}
+
+bool suits_hopper(const Params& p) {
+  const bool rotary = p.k_rotary.width == 0 || (p.q_rotary.is_in_pieces() && p.k_rotary.is_in_pieces());
+  return p.q.dtype != DType::kFloat32 && p.q.is_in_pieces() && p.k.is_in_pieces() && p.v.is_in_pieces() && p.out.is_in_pieces() && rotary;
+}
+
+/// TMA cannot map an empty tensor, nor one that repeats itself.
+bool suits_tma(const Heads& t) {
+  constexpr std::int64_t kMaxStride = std::int64_t{1} << 38;
+  const auto steps = [](int size, std::int64_t stride) { return size == 1 || (size > 1 && stride > 0 && stride < kMaxStride); };
+  return t.width > 0 && steps(t.outer, t.outer_stride) && steps(t.rows, t.row_stride) && steps(t.heads, t.head_stride);
+}
+
+int choose_box(const Params& p, Width width, int keys) {
+  if (!suits_tma(p.k) || !suits_tma(width == Width::kLatent ? p.k_rotary : p.v)) return 0;
+  const int box = p.requests.is_paged() ? std::gcd(p.requests.k_rows, keys) : keys;
+  return box % kSwizzleRows == 0 ? box : 0;
+}
+
+int largest_divisor(int n, int most, auto suits) {
+  int divisor = std::min(n, most);
+  while (divisor > 1 && (n % divisor != 0 || !suits(divisor))) --divisor;
+  return divisor;
+}
+
+/// These return the most tiles that there can be.
+std::int64_t plan_prefill(const Call& call, int sms, Plan& plan, Carver& carver) {
+  const Params& p = plan.params;
+  const int rows = tile_of(plan.kernel, plan.width).rows;
+  const int all_rows = p.q.rows * p.group_size;
+  const std::int64_t each = p.requests.q_offsets.data == nullptr
+                                ? std::int64_t{p.requests.count} * ceil_div(all_rows, rows)
+                                : all_rows / rows + std::min(p.requests.count, call.params.q.rows);
+  const std::int64_t tiles = std::min(each, kMaxTiles + 1) * p.k.heads;
+  plan.blocks = static_cast<int>(std::min<std::int64_t>(tiles, sms));
+  if (tiles > 2 * std::int64_t{sms}) plan.counter = carver.take<int>(1);
+  // Tiles that run together should share keys in the L2, and the shortest should come last.
+  const bool even = p.requests.right == kNoBound;
+  plan.section = even ? 1 : largest_divisor(p.k.heads, kMostHeadsInSection, [](int) { return true; });
+  return tiles;
+}
+
+std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
+  const Params& p = plan.params;
+  const Tile tile = tile_of(plan.kernel, plan.width);
+  const int rows = call.max_queries * p.group_size;
+  Split& s = plan.split;
+  s.rows = plan.kernel == Kernel::kLatent ? tile.rows : std::clamp<int>(std::bit_ceil<unsigned>(rows), 16, tile.rows);
+  s.row_groups = ceil_div(rows, s.rows);
+  const int units = s.row_groups * p.k.heads;
+  s.siblings = largest_divisor(units, sms, [&](int n) { return 10 * (sms % n) <= sms; });
+  s.rounds = units / s.siblings;
+  const std::int64_t per_unit = ceil_div(p.requests.capacity(), tile.keys) + 1;
+  const std::int64_t tiles = std::min(std::int64_t{p.requests.count} * s.rounds, kMaxTiles) * per_unit;
+  s.shares = static_cast<int>(std::min<std::int64_t>(sms / s.siblings, tiles));
+  plan.blocks = s.shares * s.siblings;
+  const std::int64_t slots = 2 * std::int64_t{sms};
+  s.parts = carver.take<Part>(slots);
+  s.totals = carver.take<Total>(slots * s.rows);
+  s.sums = carver.take<float>(slots * s.rows * p.v.width);
+  return tiles;
+}
+
+}  // namespace
+
+Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
+  const Plan general{.params = call.params};
+  const bool hopper = card != nullptr && card->compute_capability == 90 && call.backend == Backend::kAuto;
+  const std::optional<Width> width = choose_width(call.params);
+  if (call.has_no_work() || !hopper || !width || !suits_hopper(call.params)) return general;
+
+  Plan plan{.width = *width, .params = call.params};
+  Params& p = plan.params;
+  const int rows = call.max_queries * p.group_size;
+  const bool fp8 = p.k.dtype == DType::kFloat8E4M3;
+  if (plan.width == Width::kLatent) {
+    part_rotary_columns(p.q, p.q_rotary);
+    part_rotary_columns(p.k, p.k_rotary);
+    plan.kernel = rows <= tile_of(Kernel::kDecode, plan.width).rows ? Kernel::kDecode : Kernel::kLatent;
+  } else if (fp8 || rows <= tile_of(Kernel::kDecode, Width::k128).rows) {
+    plan.kernel = Kernel::kDecode;
+    if (plan.width == Width::k192) plan.width = Width::k256;
+    if (plan.width == Width::k64 && fp8) plan.width = Width::k128;
+  } else {
+    plan.kernel = Kernel::kPrefill;
+  }
+  plan.box = choose_box(p, plan.width, tile_of(plan.kernel, plan.width).keys);
+
+  const int sms = call.max_sms > 0 ? std::min(call.max_sms, card->multiprocessors) : card->multiprocessors;
+  const auto lay_out = [&](void* start) {
+    Carver carver(start);
+    const std::int64_t tiles = (plan.kernel == Kernel::kPrefill ? plan_prefill : plan_split)(call, sms, plan, carver);
+    return std::pair(tiles, carver.measured_bytes());
+  };
+  const auto [tiles, bytes] = lay_out(nullptr);
+  if (tiles > kMaxTiles) return general;
+  plan.workspace_bytes = bytes;
+  if (bytes != 0) lay_out(workspace);
+  return plan;
+}
+
+}  // namespace dropforge::attention

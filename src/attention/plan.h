@@ -1,0 +1,85 @@
+// Chooses attention's kernel from shapes and alignment. No length is known here.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "attention/params.h"
+#include "core/device.h"
+
+namespace dropforge::attention {
+
+enum class Kernel : std::uint8_t {
+  kGeneral,
+  kPrefill,  ///< Blocks draw tiles of rows.
+  kDecode,   ///< They take equal shares of the keys, for up to 64 rows at a time in steps of 16.
+  kLatent,   ///< The same for MLA, in steps of 64.
+};
+
+/// The head sizes that kernels are built for. Narrower heads are filled up with zeros.
+enum class Width : std::uint8_t { k64, k128, k192, k256, kLatent };
+
+constexpr int kLatentWidth = 512;
+constexpr int kRotaryWidth = 64;
+
+constexpr int key_columns(Width w) { return w == Width::kLatent ? kLatentWidth + kRotaryWidth : 64 * (static_cast<int>(w) + 1); }
+constexpr int value_columns(Width w) { return w == Width::kLatent ? kLatentWidth : w == Width::k192 ? 128 : key_columns(w); }
+
+/// The most rows and keys that a block multiplies at a time.
+struct Tile {
+  int rows;
+  int keys;
+};
+
+constexpr int kDecodeWarps = 8;
+/// A warp of the decode kernel has 16 rows, 16 keys, and up to 128 columns of the values.
+constexpr int decode_teams(Width w) { return kDecodeWarps / ceil_div(value_columns(w), 128); }
+
+constexpr Tile tile_of(Kernel kernel, Width w) {
+  if (kernel == Kernel::kLatent) return {64, 64};
+  if (kernel == Kernel::kDecode) return {std::min(16 * decode_teams(w), 64), 16 * decode_teams(w)};
+  return {w == Width::k64 ? 192 : 128, w == Width::k256 ? 80 : 128};
+}
+
+/// Part of a unit, which is a request's keys for some rows of a key head. A block has at most two
+/// that are not whole: its first, and its last.
+struct Part {
+  Request request;
+  int kv_head;
+  int first_row;
+  int first_block;  ///< which has the unit's first part. The others are `siblings` apart.
+  int parts;        ///< 0 marks a slot that is not used.
+};
+
+/// How the kernels for decode share out the keys. Neighbouring blocks are siblings: they walk the
+/// same keys at the same time, for different heads or rows.
+struct Split {
+  int rows = 0;        ///< of a unit
+  int row_groups = 0;  ///< for a key head
+  int siblings = 1;
+  int rounds = 1;  ///< of that many units, in a request
+  int shares = 1;  ///< blocks / siblings
+  // In the workspace, with two slots for each block.
+  Part* parts = nullptr;
+  Total* totals = nullptr;  ///< [slot, row]
+  float* sums = nullptr;    ///< [slot, row, column]
+};
+
+struct Plan {
+  Kernel kernel = Kernel::kGeneral;
+  Width width = Width::k64;
+  Params params;  ///< A latent's rotary columns are apart here.
+  int blocks = 0;
+  int box = 0;  ///< keys that one TMA copy takes, or 0 if pages are too small for any
+  Split split;
+  /// Prefill's, of the tiles after each block's first. It is zeroed first. Without it no block
+  /// has more than two.
+  int* counter = nullptr;
+  int section = 1;  ///< key heads whose tiles prefill takes together
+  std::size_t workspace_bytes = 0;
+};
+
+/// `card` is null on the CPU. The workspace's address changes nothing but the addresses in it.
+Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace = nullptr);
+
+}  // namespace dropforge::attention

@@ -1,0 +1,116 @@
+// Which queries and keys each request has, and which of them see which. Every backend reads the
+// lengths and tables through this, so none can reach outside a tensor.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "attention/heads.h"
+#include "core/indices.h"
+#include "core/integers.h"
+
+namespace dropforge::attention {
+
+/// Of any count of tokens, so that a position plus a window's side is an int.
+constexpr int kMaxLength = 1 << 29;
+constexpr int kNoBound = 1 << 30;
+
+/// From `begin` up to but without `end`.
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] constexpr int size() const { return end - begin; }
+
+  static constexpr Range within(int size, std::int64_t from, std::int64_t to) {
+    const auto first = static_cast<int>(std::clamp<std::int64_t>(from, 0, size));
+    return {first, static_cast<int>(std::clamp<std::int64_t>(to, first, size))};
+  }
+};
+
+struct Request {
+  int index = 0;
+  Place first_query;
+  int queries = 0;
+  int first_key = 0;  ///< of ragged keys, or the start of its list of pages
+  int keys = 0;
+};
+
+struct Requests {
+  enum class Keys : std::uint8_t { kBatched, kRagged, kPageTable, kPageLists };
+
+  int count = 0;
+  int q_rows = 0;
+  Indices q_offsets;
+  Indices q_lengths;
+
+  Keys keys = Keys::kBatched;
+  int k_rows = 0;  ///< of k's second axis, which if it is paged is the page size
+  Divisor page_size;
+  int pages = 0;
+  int table_size = 0;  ///< a row's entries, or all the lists'
+  std::int64_t table_stride = 0;  ///< between rows, and the next between entries
+  std::int64_t entry_stride = 0;
+  Indices table;  ///< Its own stride is 1.
+  Indices k_offsets;
+  Indices k_lengths;
+  Indices last_page_lengths;
+  int new_keys = 0;
+
+  int left = kNoBound;
+  int right = kNoBound;
+
+  [[nodiscard]] constexpr bool is_paged() const { return keys >= Keys::kPageTable; }
+
+  /// The most keys that a request can have.
+  [[nodiscard]] constexpr int capacity() const {
+    return is_paged() ? Range::within(kMaxLength, 0, std::int64_t{table_size} * k_rows).end : k_rows;
+  }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Request at(int b) const {
+    // All the look-ups come first, so that they share one trip to memory.
+    const int all = is_paged() ? table_size : k_rows;
+    const std::int64_t q_begin = q_offsets.at(b, 0);
+    const std::int64_t q_end = q_offsets.at(b + 1, q_rows);
+    const std::int64_t q_length = q_lengths.at(b, kMaxLength);
+    const std::int64_t k_begin = k_offsets.at(b, 0);
+    const std::int64_t k_end = k_offsets.at(b + 1, all);
+    const std::int64_t k_length = k_lengths.at(b, kMaxLength);
+    const std::int64_t last_page = last_page_lengths.at(b, k_rows);
+
+    const Range q = Range::within(q_rows, q_begin, q_end);
+    const Range k = Range::within(all, k_begin, k_end);
+    const std::int64_t room = !is_paged() ? k.size()
+        : std::int64_t{k.size() - 1} * k_rows + Range::within(k_rows, 0, last_page).end;
+    const int wanted = Range::within(kMaxLength, 0, k_length).end + new_keys;
+    return {b, {q_offsets.data == nullptr ? b : 0, q.begin}, Range::within(q.size(), 0, q_length).end,
+            k.begin, Range::within(std::min(wanted, int{kMaxLength}), 0, room).end};
+  }
+
+  /// The keys that one of a request's queries sees.
+  [[nodiscard]] constexpr Range visible(const Request& r, int query) const {
+    const int position = query + r.keys - r.queries;
+    const int begin = std::max(position - left, 0);
+    return {begin, std::max(std::min(position + right + 1, r.keys), begin)};
+  }
+
+  /// Those that any of these does, which are at least one.
+  [[nodiscard]] constexpr Range visible(const Request& r, Range queries) const {
+    return {visible(r, queries.begin).begin, visible(r, queries.end - 1).end};
+  }
+
+  // For a key that the request has.
+
+  /// Its batch or page, or kNoPage.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE int page_of(const Request& r, int key) const {
+    if (!is_paged()) return keys == Keys::kBatched ? r.index : 0;
+    const std::int64_t page = table.at(r.index * table_stride + (r.first_key + key / page_size) * entry_stride, kNoPage);
+    return page >= 0 && page < pages ? static_cast<int>(page) : kNoPage;
+  }
+
+  [[nodiscard]] constexpr int row_of(const Request& r, int key) const { return is_paged() ? key % page_size : r.first_key + key; }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Place locate(const Request& r, int key) const { return {page_of(r, key), row_of(r, key)}; }
+};
+
+}  // namespace dropforge::attention
