@@ -16,7 +16,7 @@
 
 namespace dropforge::attention {
 
-constexpr int kMaxKeyWidth = 576;    ///< with a rotary part
+constexpr int kMaxKeyWidth = 576;  ///< with a rotary part
 constexpr int kMaxValueWidth = 512;
 constexpr int kMaxPartials = 32;
 
@@ -83,7 +83,8 @@ struct Args {
   Window window;
   float softcap = 0.0F;         ///< If positive, a score s becomes softcap tanh(s / softcap).
   std::optional<Tensor> sinks;  ///< [Hq] floats: one more logit, whose value is zero
-  /// [B, Hkv] floats, for an FP8 cache: what keys and values are multiplied by. The first are positive.
+  /// [B, Hkv] floats, for an FP8 cache: what keys and values are multiplied by. The first are
+  /// positive.
   std::optional<Tensor> k_scales;
   std::optional<Tensor> v_scales;
   float out_scale = 1.0F;

@@ -14,7 +14,8 @@ using std::to_string;
 /// Reads a layout's arguments into requests whose count and k_rows are known.
 class KeysReader {
  public:
-  KeysReader(const Checker& check, const Tensor& k, Requests& requests) : check_(check), k_(k), r_(requests) {}
+  KeysReader(const Checker& check, const Tensor& k, Requests& requests)
+      : check_(check), k_(k), r_(requests) {}
 
   void operator()(Batched /*layout*/) const {
     check_.shape("k", k_, {}, {r_.count, k_.shape[1], k_.shape[2], k_.shape[3]});
@@ -37,7 +38,8 @@ class KeysReader {
     r_.table.stride = 1;
     check_.range("pages", layout.pages.shape[0], 0, kNoBound, " elements");
     if (layout.last_page_lengths) {
-      r_.last_page_lengths = check_.indices("last_page_lengths", *layout.last_page_lengths, r_.count);
+      r_.last_page_lengths =
+          check_.indices("last_page_lengths", *layout.last_page_lengths, r_.count);
     }
     set_pages(Requests::Keys::kPageLists, layout.pages);
   }
@@ -68,7 +70,8 @@ Requests check_requests(const Checker& check, const Args& args, const Params& p)
   std::visit(KeysReader(check, args.k, r), args.keys);
   if (args.q_lengths) r.q_lengths = check.indices("q_lengths", *args.q_lengths, r.count);
   if (args.k_lengths) r.k_lengths = check.indices("k_lengths", *args.k_lengths, r.count);
-  check.range("new_keys", args.new_keys, 0, args.k_lengths ? kMaxLength : 0, args.k_lengths ? "" : ", as there are no k_lengths");
+  check.range("new_keys", args.new_keys, 0, args.k_lengths ? kMaxLength : 0,
+              args.k_lengths ? "" : ", as there are no k_lengths");
 
   const auto bound = [&](const char* name, int side) {
     if (side < -1) check.fail(name, "a count of keys, or -1", to_string(side));
@@ -79,18 +82,22 @@ Requests check_requests(const Checker& check, const Args& args, const Params& p)
   return r;
 }
 
-Heads check_like(const Checker& check, const char* name, const Tensor& t, const Tensor& like, std::int64_t width) {
+Heads check_like(const Checker& check, const char* name, const Tensor& t, const Tensor& like,
+                 std::int64_t width) {
   check.dtype(name, t, like.dtype);
   const Heads heads = check_heads(check, name, t, like.rank, /*cache=*/true);
   check.shape(name, t, shape_of(like).first(like.rank - 1), {width});
   return heads;
 }
 
-std::int64_t width_of(const Tensor& t) { return t.shape.at(std::clamp(t.rank - 1, 0, Tensor::kMaxRank - 1)); }
+std::int64_t width_of(const Tensor& t) {
+  return t.shape.at(std::clamp(t.rank - 1, 0, Tensor::kMaxRank - 1));
+}
 
 void check_operands(const Checker& check, const Args& args, Params& p) {
   p.q = check_heads(check, "q", args.q, args.q_offsets ? 3 : 4);
-  p.k = check_heads(check, "k", args.k, std::holds_alternative<Ragged>(args.keys) ? 3 : 4, /*cache=*/true);
+  p.k = check_heads(check, "k", args.k, std::holds_alternative<Ragged>(args.keys) ? 3 : 4,
+                    /*cache=*/true);
   if (p.k.dtype != DType::kFloat8E4M3) check.dtype("k", args.k, p.q.dtype);
   check.shape("k", args.k, shape_of(args.k).first(args.k.rank - 1), {p.q.width});
   p.v = check_like(check, "v", args.v, args.k, width_of(args.v));
@@ -101,7 +108,8 @@ void check_operands(const Checker& check, const Args& args, Params& p) {
   check.range("q", p.q.width + p.q_rotary.width, 1, kMaxKeyWidth, " as the head size");
   check.range("v", p.v.width, 1, kMaxValueWidth, " as the head size");
   if (p.k.heads == 0 || p.q.heads % p.k.heads != 0) {
-    check.fail("k", "a number of heads that divides q's " + to_string(p.q.heads), to_string(p.k.heads));
+    check.fail("k", "a number of heads that divides q's " + to_string(p.q.heads),
+               to_string(p.k.heads));
   }
   check.range("q", std::int64_t{p.q.rows} * p.q.heads, 0, kNoBound, " tokens times heads");
   p.group_size = std::max(p.q.heads / p.k.heads, 1);
@@ -110,11 +118,15 @@ void check_operands(const Checker& check, const Args& args, Params& p) {
   check.dtype("out", args.out, p.q.dtype);
 }
 
-Heads check_scales(const Checker& check, const char* name, const std::optional<Tensor>& t, const Params& p) {
+Heads check_scales(const Checker& check, const char* name, const std::optional<Tensor>& t,
+                   const Params& p) {
   if (!t) return {};
   check.floats(name, *t);
   check.shape(name, *t, {}, {p.requests.count, p.k.heads});
-  return {.data = t->data, .dtype = t->dtype, .outer_stride = t->strides[0], .head_stride = t->strides[1]};
+  return {.data = t->data,
+          .dtype = t->dtype,
+          .outer_stride = t->strides[0],
+          .head_stride = t->strides[1]};
 }
 
 }  // namespace
@@ -134,7 +146,8 @@ Call validate(const Args& args) {
   check.finite("softcap", p.softcap = args.softcap);
   check.finite("out_scale", p.out_scale = args.out_scale);
   if (p.scale <= 0) check.fail("scale", "a positive number", to_string(p.scale));
-  if (p.softcap < 0) check.fail("softcap", "a positive number, or 0 for none", to_string(p.softcap));
+  if (p.softcap < 0)
+    check.fail("softcap", "a positive number, or 0 for none", to_string(p.softcap));
   check.range("max_sms", args.max_sms, 0, kNoBound);
   check.range("max_q_length", args.max_q_length, 0, kNoBound);
   const bool promised = args.q_offsets && args.max_q_length > 0;

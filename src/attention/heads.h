@@ -32,7 +32,8 @@ struct Heads {
   std::int64_t column_stride = 0;
 
   [[nodiscard]] constexpr std::int64_t index(Place at, int head, int column = 0) const {
-    return at.outer * outer_stride + at.row * row_stride + head * head_stride + column * column_stride;
+    return at.outer * outer_stride + at.row * row_stride + head * head_stride +
+           column * column_stride;
   }
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE float value(Place at, int head, int column = 0) const {
@@ -54,14 +55,16 @@ struct Heads {
     } else if (dtype == DType::kFloat8E4M3) {
       static_cast<std::uint8_t*>(data)[i] = to_e4m3(x);
     } else {
-      static_cast<std::uint16_t*>(data)[i] = dtype == DType::kBFloat16 ? to_bfloat16(x) : to_float16(x);
+      static_cast<std::uint16_t*>(data)[i] =
+          dtype == DType::kBFloat16 ? to_bfloat16(x) : to_float16(x);
     }
   }
 
   /// Whether each head of each token is whole pieces of 16 bytes.
   [[nodiscard]] bool is_in_pieces() const {
     const std::int64_t sizes = outer_stride | row_stride | head_stride | width;
-    return column_stride == 1 && (reinterpret_cast<std::intptr_t>(data) | sizes * dtype_size(dtype)) % 16 == 0;
+    return column_stride == 1 &&
+           (reinterpret_cast<std::intptr_t>(data) | sizes * dtype_size(dtype)) % 16 == 0;
   }
 };
 

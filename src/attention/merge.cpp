@@ -31,10 +31,12 @@ void merge_row(const MergeParams& p, Place at, int head) {
     const Total part = p.total_of(i, at, head);
     if (part.sum == 0) continue;
     const auto [own, other] = total.add(part);
-    for (int c = 0; c < p.out.width; ++c) sums[c] = sums[c] * own + double{other} * p.outs[i].value(at, head, c);
+    for (int c = 0; c < p.out.width; ++c)
+      sums[c] = sums[c] * own + double{other} * p.outs[i].value(at, head, c);
   }
   const double factor = p.ending.factor(total, head);
-  for (int c = 0; c < p.out.width; ++c) p.out.set(at, head, c, static_cast<float>(sums[c] * factor));
+  for (int c = 0; c < p.out.width; ++c)
+    p.out.set(at, head, c, static_cast<float>(sums[c] * factor));
   p.ending.store_lse(total, at, head);
 }
 
@@ -49,7 +51,8 @@ void merge(const MergeArgs& args, Stream stream) {
     return;
   }
 #pragma omp parallel for schedule(static)
-  for (std::int64_t row = 0; row < p.rows(); ++row) merge_row(p, p.place_of(row), static_cast<int>(row % p.out.heads));
+  for (std::int64_t row = 0; row < p.rows(); ++row)
+    merge_row(p, p.place_of(row), static_cast<int>(row % p.out.heads));
 }
 
 }  // namespace dropforge::attention

@@ -15,10 +15,13 @@ struct MergeParams {
   Heads out;
   Ending ending;
 
-  [[nodiscard]] constexpr std::int64_t rows() const { return std::int64_t{out.outer} * out.rows * out.heads; }
+  [[nodiscard]] constexpr std::int64_t rows() const {
+    return std::int64_t{out.outer} * out.rows * out.heads;
+  }
 
   [[nodiscard]] constexpr Place place_of(std::int64_t row) const {
-    return {static_cast<int>(row / out.heads / out.rows), static_cast<int>(row / out.heads % out.rows)};
+    return {static_cast<int>(row / out.heads / out.rows),
+            static_cast<int>(row / out.heads % out.rows)};
   }
 
   /// A partial's values are divided by its sum already, so here that is 1.

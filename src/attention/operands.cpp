@@ -17,18 +17,21 @@ Heads heads_of(const Checker& check, const char* name, const Tensor& t, int firs
     strides.at(first + axis) = t.shape[axis] > 1 ? t.strides[axis] : 0;
   }
   const auto [outer, rows, heads, width] = sizes;
-  return {t.data, t.dtype, outer, rows, heads, width, strides[0], strides[1], strides[2], strides[3]};
+  return {t.data, t.dtype,    outer,      rows,       heads,
+          width,  strides[0], strides[1], strides[2], strides[3]};
 }
 
 }  // namespace
 
 Heads check_heads(const Checker& check, const char* name, const Tensor& t, int rank, bool cache) {
-  cache && t.dtype == DType::kFloat8E4M3 ? check.view(name, t) : check.floats(name, t);
-  if (t.rank != rank) check.fail(name, std::to_string(rank) + " axes", "shape " + describe(shape_of(t)));
+  cache&& t.dtype == DType::kFloat8E4M3 ? check.view(name, t) : check.floats(name, t);
+  if (t.rank != rank)
+    check.fail(name, std::to_string(rank) + " axes", "shape " + describe(shape_of(t)));
   return heads_of(check, name, t, 4 - rank);
 }
 
-Heads check_output(const Checker& check, const char* name, const Tensor& t, const Tensor& like, std::int64_t width) {
+Heads check_output(const Checker& check, const char* name, const Tensor& t, const Tensor& like,
+                   std::int64_t width) {
   const Heads heads = check_heads(check, name, t, like.rank);
   check.shape(name, t, shape_of(like).first(like.rank - 1), {width});
   check.writable(name, t);

@@ -9,10 +9,12 @@
 namespace dropforge::attention {
 
 /// `rank` is 4, or 3 without the outer axis. Only a cache may be FP8.
-Heads check_heads(const Checker& check, const char* name, const Tensor& t, int rank, bool cache = false);
+Heads check_heads(const Checker& check, const char* name, const Tensor& t, int rank,
+                  bool cache = false);
 
 /// Floats with `like`'s axes but for the last, which has `width`.
-Heads check_output(const Checker& check, const char* name, const Tensor& t, const Tensor& like, std::int64_t width);
+Heads check_output(const Checker& check, const char* name, const Tensor& t, const Tensor& like,
+                   std::int64_t width);
 
 /// float32 with `like`'s axes but the last.
 Heads check_lse(const Checker& check, const char* name, const Tensor& t, const Tensor& like);

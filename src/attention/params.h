@@ -30,7 +30,9 @@ struct Params {
 
   [[nodiscard]] constexpr Query query(const Request& r, int kv_head, int row) const {
     const int token = row / by_group;
-    return {token, kv_head * group_size + row % by_group, {r.first_query.outer, r.first_query.row + token}};
+    return {token,
+            kv_head * group_size + row % by_group,
+            {r.first_query.outer, r.first_query.row + token}};
   }
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE float score_scale(const Request& r, int kv_head) const {
@@ -49,7 +51,9 @@ struct Call {
   Backend backend = Backend::kAuto;
   Device device;
 
-  [[nodiscard]] bool has_no_work() const { return params.requests.count == 0 || max_queries == 0 || params.q.heads == 0; }
+  [[nodiscard]] bool has_no_work() const {
+    return params.requests.count == 0 || max_queries == 0 || params.q.heads == 0;
+  }
 };
 
 }  // namespace dropforge::attention

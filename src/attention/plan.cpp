@@ -18,9 +18,12 @@ constexpr int kSwizzleRows = 8;
 constexpr int kMostHeadsInSection = 8;
 
 bool is_latent(const Params& p) {
-  const auto layout = [](const Heads& t) { return std::tuple(t.data, t.outer_stride, t.row_stride, t.head_stride); };
+  const auto layout = [](const Heads& t) {
+    return std::tuple(t.data, t.outer_stride, t.row_stride, t.head_stride);
+  };
   return layout(p.k) == layout(p.v) && p.k.dtype == p.q.dtype && p.v.width == kLatentWidth &&
-         (p.k.width == kLatentWidth ? p.k_rotary.width <= kRotaryWidth : p.k.width > kLatentWidth && p.k_rotary.width == 0);
+         (p.k.width == kLatentWidth ? p.k_rotary.width <= kRotaryWidth
+                                    : p.k.width > kLatentWidth && p.k_rotary.width == 0);
 }
 
 void part_rotary_columns(Heads& whole, Heads& rotary) {
@@ -40,15 +43,20 @@ std::optional<Width> choose_width(const Params& p) {
 }
 
 bool suits_hopper(const Params& p) {
-  const bool rotary = p.k_rotary.width == 0 || (p.q_rotary.is_in_pieces() && p.k_rotary.is_in_pieces());
-  return p.q.dtype != DType::kFloat32 && p.q.is_in_pieces() && p.k.is_in_pieces() && p.v.is_in_pieces() && p.out.is_in_pieces() && rotary;
+  const bool rotary =
+      p.k_rotary.width == 0 || (p.q_rotary.is_in_pieces() && p.k_rotary.is_in_pieces());
+  return p.q.dtype != DType::kFloat32 && p.q.is_in_pieces() && p.k.is_in_pieces() &&
+         p.v.is_in_pieces() && p.out.is_in_pieces() && rotary;
 }
 
 /// TMA cannot map an empty tensor, nor one that repeats itself.
 bool suits_tma(const Heads& t) {
   constexpr std::int64_t kMaxStride = std::int64_t{1} << 38;
-  const auto steps = [](int size, std::int64_t stride) { return size == 1 || (size > 1 && stride > 0 && stride < kMaxStride); };
-  return t.width > 0 && steps(t.outer, t.outer_stride) && steps(t.rows, t.row_stride) && steps(t.heads, t.head_stride);
+  const auto steps = [](int size, std::int64_t stride) {
+    return size == 1 || (size > 1 && stride > 0 && stride < kMaxStride);
+  };
+  return t.width > 0 && steps(t.outer, t.outer_stride) && steps(t.rows, t.row_stride) &&
+         steps(t.heads, t.head_stride);
 }
 
 int choose_box(const Params& p, Width width, int keys) {
@@ -76,7 +84,8 @@ std::int64_t plan_prefill(const Call& call, int sms, Plan& plan, Carver& carver)
   if (tiles > 2 * std::int64_t{sms}) plan.counter = carver.take<int>(1);
   // Tiles that run together should share keys in the L2, and the shortest should come last.
   const bool even = p.requests.right == kNoBound;
-  plan.section = even ? 1 : largest_divisor(p.k.heads, kMostHeadsInSection, [](int) { return true; });
+  plan.section =
+      even ? 1 : largest_divisor(p.k.heads, kMostHeadsInSection, [](int) { return true; });
   return tiles;
 }
 
@@ -85,13 +94,16 @@ std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
   const Tile tile = tile_of(plan.kernel, plan.width);
   const int rows = call.max_queries * p.group_size;
   Split& s = plan.split;
-  s.rows = plan.kernel == Kernel::kLatent ? tile.rows : std::clamp<int>(std::bit_ceil<unsigned>(rows), 16, tile.rows);
+  s.rows = plan.kernel == Kernel::kLatent
+               ? tile.rows
+               : std::clamp<int>(std::bit_ceil<unsigned>(rows), 16, tile.rows);
   s.row_groups = ceil_div(rows, s.rows);
   const int units = s.row_groups * p.k.heads;
   s.siblings = largest_divisor(units, sms, [&](int n) { return 10 * (sms % n) <= sms; });
   s.rounds = units / s.siblings;
   const std::int64_t per_unit = ceil_div(p.requests.capacity(), tile.keys) + 1;
-  const std::int64_t tiles = std::min(std::int64_t{p.requests.count} * s.rounds, kMaxTiles) * per_unit;
+  const std::int64_t tiles =
+      std::min(std::int64_t{p.requests.count} * s.rounds, kMaxTiles) * per_unit;
   s.shares = static_cast<int>(std::min<std::int64_t>(sms / s.siblings, tiles));
   plan.blocks = s.shares * s.siblings;
   const std::int64_t slots = 2 * std::int64_t{sms};
@@ -105,7 +117,8 @@ std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
 
 Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   const Plan general{.params = call.params};
-  const bool hopper = card != nullptr && card->compute_capability == 90 && call.backend == Backend::kAuto;
+  const bool hopper =
+      card != nullptr && card->compute_capability == 90 && call.backend == Backend::kAuto;
   const std::optional<Width> width = choose_width(call.params);
   if (call.has_no_work() || !hopper || !width || !suits_hopper(call.params)) return general;
 
@@ -116,7 +129,8 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   if (plan.width == Width::kLatent) {
     part_rotary_columns(p.q, p.q_rotary);
     part_rotary_columns(p.k, p.k_rotary);
-    plan.kernel = rows <= tile_of(Kernel::kDecode, plan.width).rows ? Kernel::kDecode : Kernel::kLatent;
+    plan.kernel =
+        rows <= tile_of(Kernel::kDecode, plan.width).rows ? Kernel::kDecode : Kernel::kLatent;
   } else if (fp8 || rows <= tile_of(Kernel::kDecode, Width::k128).rows) {
     plan.kernel = Kernel::kDecode;
     if (plan.width == Width::k192) plan.width = Width::k256;
@@ -126,10 +140,12 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   }
   plan.box = choose_box(p, plan.width, tile_of(plan.kernel, plan.width).keys);
 
-  const int sms = call.max_sms > 0 ? std::min(call.max_sms, card->multiprocessors) : card->multiprocessors;
+  const int sms =
+      call.max_sms > 0 ? std::min(call.max_sms, card->multiprocessors) : card->multiprocessors;
   const auto lay_out = [&](void* start) {
     Carver carver(start);
-    const std::int64_t tiles = (plan.kernel == Kernel::kPrefill ? plan_prefill : plan_split)(call, sms, plan, carver);
+    const std::int64_t tiles =
+        (plan.kernel == Kernel::kPrefill ? plan_prefill : plan_split)(call, sms, plan, carver);
     return std::pair(tiles, carver.measured_bytes());
   };
   const auto [tiles, bytes] = lay_out(nullptr);

@@ -22,8 +22,12 @@ enum class Width : std::uint8_t { k64, k128, k192, k256, kLatent };
 constexpr int kLatentWidth = 512;
 constexpr int kRotaryWidth = 64;
 
-constexpr int key_columns(Width w) { return w == Width::kLatent ? kLatentWidth + kRotaryWidth : 64 * (static_cast<int>(w) + 1); }
-constexpr int value_columns(Width w) { return w == Width::kLatent ? kLatentWidth : w == Width::k192 ? 128 : key_columns(w); }
+constexpr int key_columns(Width w) {
+  return w == Width::kLatent ? kLatentWidth + kRotaryWidth : 64 * (static_cast<int>(w) + 1);
+}
+constexpr int value_columns(Width w) {
+  return w == Width::kLatent ? kLatentWidth : w == Width::k192 ? 128 : key_columns(w);
+}
 
 /// The most rows and keys that a block multiplies at a time.
 struct Tile {

@@ -65,7 +65,8 @@ class Row {
 
 void attend_rows(const Params& p, const Request& r, int kv_head, int first) {
   std::vector<Row> rows;
-  for (int row = first; row < std::min(first + kRows, p.rows(r)); ++row) rows.emplace_back(p, r, kv_head, row);
+  for (int row = first; row < std::min(first + kRows, p.rows(r)); ++row)
+    rows.emplace_back(p, r, kv_head, row);
   std::vector<double> k(p.k.width + p.k_rotary.width);
   std::vector<double> v(p.v.width);
   for (int key = rows.front().keys().begin; key < rows.back().keys().end; ++key) {

@@ -48,7 +48,7 @@ struct Requests {
   int k_rows = 0;  ///< of k's second axis, which if it is paged is the page size
   Divisor page_size;
   int pages = 0;
-  int table_size = 0;  ///< a row's entries, or all the lists'
+  int table_size = 0;             ///< a row's entries, or all the lists'
   std::int64_t table_stride = 0;  ///< between rows, and the next between entries
   std::int64_t entry_stride = 0;
   Indices table;  ///< Its own stride is 1.
@@ -64,7 +64,8 @@ struct Requests {
 
   /// The most keys that a request can have.
   [[nodiscard]] constexpr int capacity() const {
-    return is_paged() ? Range::within(kMaxLength, 0, std::int64_t{table_size} * k_rows).end : k_rows;
+    return is_paged() ? Range::within(kMaxLength, 0, std::int64_t{table_size} * k_rows).end
+                      : k_rows;
   }
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE Request at(int b) const {
@@ -80,11 +81,15 @@ struct Requests {
 
     const Range q = Range::within(q_rows, q_begin, q_end);
     const Range k = Range::within(all, k_begin, k_end);
-    const std::int64_t room = !is_paged() ? k.size()
-        : std::int64_t{k.size() - 1} * k_rows + Range::within(k_rows, 0, last_page).end;
+    const std::int64_t room =
+        !is_paged() ? k.size()
+                    : std::int64_t{k.size() - 1} * k_rows + Range::within(k_rows, 0, last_page).end;
     const int wanted = Range::within(kMaxLength, 0, k_length).end + new_keys;
-    return {b, {q_offsets.data == nullptr ? b : 0, q.begin}, Range::within(q.size(), 0, q_length).end,
-            k.begin, Range::within(std::min(wanted, int{kMaxLength}), 0, room).end};
+    return {b,
+            {q_offsets.data == nullptr ? b : 0, q.begin},
+            Range::within(q.size(), 0, q_length).end,
+            k.begin,
+            Range::within(std::min(wanted, int{kMaxLength}), 0, room).end};
   }
 
   /// The keys that one of a request's queries sees.
@@ -104,13 +109,18 @@ struct Requests {
   /// Its batch or page, or kNoPage.
   [[nodiscard]] DROPFORGE_HOST_DEVICE int page_of(const Request& r, int key) const {
     if (!is_paged()) return keys == Keys::kBatched ? r.index : 0;
-    const std::int64_t page = table.at(r.index * table_stride + (r.first_key + key / page_size) * entry_stride, kNoPage);
+    const std::int64_t page =
+        table.at(r.index * table_stride + (r.first_key + key / page_size) * entry_stride, kNoPage);
     return page >= 0 && page < pages ? static_cast<int>(page) : kNoPage;
   }
 
-  [[nodiscard]] constexpr int row_of(const Request& r, int key) const { return is_paged() ? key % page_size : r.first_key + key; }
+  [[nodiscard]] constexpr int row_of(const Request& r, int key) const {
+    return is_paged() ? key % page_size : r.first_key + key;
+  }
 
-  [[nodiscard]] DROPFORGE_HOST_DEVICE Place locate(const Request& r, int key) const { return {page_of(r, key), row_of(r, key)}; }
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Place locate(const Request& r, int key) const {
+    return {page_of(r, key), row_of(r, key)};
+  }
 };
 
 }  // namespace dropforge::attention

@@ -30,9 +30,11 @@ class Validator {
     if (args_.rotation) add(*args_.rotation);
     if (args_.cache) add(*args_.cache);
     if (args_.q && !args_.q_out) check_.fail("q_out", "a place for q", "none");
-    if (args_.k && !args_.k_out && !args_.cache) check_.fail("k_out", "a place for k, or a cache", "none");
+    if (args_.k && !args_.k_out && !args_.cache)
+      check_.fail("k_out", "a place for k, or a cache", "none");
     if (args_.v.has_value() != (args_.cache && args_.cache->v)) {
-      check_.fail("v", "values exactly if there is a cache for them", args_.v ? "only values" : "only a cache");
+      check_.fail("v", "values exactly if there is a cache for them",
+                  args_.v ? "only values" : "only a cache");
     }
     return p_;
   }
@@ -75,12 +77,17 @@ class Validator {
       check_.floats(name, t);
       check_.shape(name, t, {}, {cos.shape[0], cos.shape[1]});
       check_.range(name, t.shape[0], 0, 1 << 30, " positions");
-      return Heads{.data = t.data, .dtype = t.dtype, .rows = static_cast<int>(t.shape[0]), .row_stride = t.strides[0], .column_stride = t.strides[1]};
+      return Heads{.data = t.data,
+                   .dtype = t.dtype,
+                   .rows = static_cast<int>(t.shape[0]),
+                   .row_stride = t.strides[0],
+                   .column_stride = t.strides[1]};
     };
     p_.cos = angles("cos", cos);
     p_.sin = angles("sin", rotation.sin);
     p_.interleaved = rotation.interleaved;
-    for (const auto& [given, s] : {std::pair(args_.q.has_value(), &p_.q), {args_.k.has_value(), &p_.k}}) {
+    for (const auto& [given, s] :
+         {std::pair(args_.q.has_value(), &p_.q), {args_.k.has_value(), &p_.k}}) {
       if (given) check_.range("cos", cos.shape[1], 0, s->in.width / 2, " pairs, to fit a head");
       s->pairs = static_cast<int>(cos.shape[1]);
     }
@@ -88,7 +95,8 @@ class Validator {
 
   void add(const Cache& cache) {
     if (!args_.k) check_.fail("k", "a tensor, as there is a cache", "none");
-    const auto add_one = [&](const char* name, const Tensor& t, const char* scale_name, const std::optional<Tensor>& scale, Passage& s) {
+    const auto add_one = [&](const char* name, const Tensor& t, const char* scale_name,
+                             const std::optional<Tensor>& scale, Passage& s) {
       s.cache = check_heads(check_, name, t, 4, /*cache=*/true);
       check_.shape(name, t, shape_of(cache.k).first(2), {s.in.heads, s.in.width});
       check_.range(name, s.cache.rows, 1, 1 << 29, " rows in a page");
@@ -108,9 +116,11 @@ class Validator {
       return;
     }
     need_positions("the places in the cache");
-    if (leader_.rank != 4) check_.fail("k", "4 axes, as there are no slots", "shape " + describe(shape_of(*args_.k)));
+    if (leader_.rank != 4)
+      check_.fail("k", "4 axes, as there are no slots", "shape " + describe(shape_of(*args_.k)));
     if (const auto& pages = std::get<AtPositions>(cache.places).pages) {
-      p_.pages = {check_table(check_, "page_table", *pages, p_.outer), pages->strides[0], pages->strides[1]};
+      p_.pages = {check_table(check_, "page_table", *pages, p_.outer), pages->strides[0],
+                  pages->strides[1]};
       p_.table_size = static_cast<int>(pages->shape[1]);
     }
   }

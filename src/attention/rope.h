@@ -16,7 +16,8 @@ struct Grid {
   std::int64_t outer_stride = 0;
   std::int64_t row_stride = 0;
 
-  [[nodiscard]] DROPFORGE_HOST_DEVICE std::int64_t at(int outer, std::int64_t row, std::int64_t absent) const {
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::int64_t at(int outer, std::int64_t row,
+                                                      std::int64_t absent) const {
     return values.at(outer * outer_stride + row * row_stride, absent);
   }
 };
@@ -54,7 +55,8 @@ struct RopeParams {
     const Place at{static_cast<int>(index / rows), static_cast<int>(index % rows)};
     const std::int64_t first = positions.at(at.outer, at.row, -1);
     const std::int64_t slot = slots.at(at.outer, at.row, -1);
-    const std::int64_t position = first < 0 || first > kFar ? -1 : first + (positions_rise ? at.row : 0);
+    const std::int64_t position =
+        first < 0 || first > kFar ? -1 : first + (positions_rise ? at.row : 0);
     return {at, position < cos.rows ? static_cast<int>(position) : -1,
             stored_at(at.outer, slots.values.data != nullptr ? slot : position)};
   }
@@ -65,7 +67,8 @@ struct RopeParams {
     const bool halves = i < s.pairs && !interleaved;
     const int columns[2] = {halves ? i : 2 * i, halves ? i + s.pairs : 2 * i + 1};
     const bool both = columns[1] < s.in.width;
-    float x[2] = {s.in.value(t.place, head, columns[0]), both ? s.in.value(t.place, head, columns[1]) : 0.0F};
+    float x[2] = {s.in.value(t.place, head, columns[0]),
+                  both ? s.in.value(t.place, head, columns[1]) : 0.0F};
     if (i < s.pairs && t.angle >= 0) {
       const float cosine = cos.value({0, t.angle}, 0, i);
       const float sine = sin.value({0, t.angle}, 0, i);
@@ -88,7 +91,8 @@ struct RopeParams {
   [[nodiscard]] DROPFORGE_HOST_DEVICE Place stored_at(int request, std::int64_t index) const {
     if (k.cache.data == nullptr || index < 0) return {kNoPage};
     std::int64_t page = index / k.cache.rows;
-    if (slots.values.data == nullptr) page = page < table_size ? pages.at(request, page, request) : kNoPage;
+    if (slots.values.data == nullptr)
+      page = page < table_size ? pages.at(request, page, request) : kNoPage;
     if (page < 0 || page >= k.cache.outer) return {kNoPage};
     return {static_cast<int>(page), static_cast<int>(index % k.cache.rows)};
   }

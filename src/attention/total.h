@@ -34,7 +34,7 @@ struct Total {
 };
 
 struct Ending {
-  Heads lse;    ///< Either's data may be null.
+  Heads lse;  ///< Either's data may be null.
   Heads sinks;
   LseForm form;
 

@@ -5,8 +5,8 @@
 
 #include "core/dtype.h"
 #include "core/host_device.h"
-#include "dropforge/quantized.h"
 #include "core/numbers.h"
+#include "dropforge/quantized.h"
 #include "gemm/tiles.h"
 
 namespace dropforge::gemm {

@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "core/host_device.h"
-#include "dropforge/quantized.h"
 #include "core/numbers.h"
+#include "dropforge/quantized.h"
 
 namespace dropforge::gemm {
 

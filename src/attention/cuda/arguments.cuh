@@ -20,10 +20,15 @@ struct Arguments {
 
 inline Arguments arguments_for(const Plan& plan) {
   const Params& p = plan.params;
-  Arguments args{.p = p, .box = plan.box, .split = plan.split, .counter = plan.counter, .section = plan.section};
+  Arguments args{.p = p,
+                 .box = plan.box,
+                 .split = plan.split,
+                 .counter = plan.counter,
+                 .section = plan.section};
   const auto map = [&](const Heads& t) {
     return sm90::make_tile_map(t.data, dtype_size(t.dtype), {t.width, t.rows, t.heads, t.outer},
-                               {t.row_stride, t.head_stride, t.outer_stride}, {static_cast<unsigned>(plan.box)});
+                               {t.row_stride, t.head_stride, t.outer_stride},
+                               {static_cast<unsigned>(plan.box)});
   };
   if (plan.box == 0) return args;
   args.keys = map(p.k);
@@ -37,13 +42,15 @@ void launch_hopper(const char* name, int threads, const Launch& to) {
   constexpr int kBytes = sizeof(Shared);
   static_assert(kBytes > 114 * 1024 && kBytes <= 227 * 1024);
   reserve_shared<kKernel>(kBytes, to.device);
-  launch(name, kKernel, {dim3(to.plan.blocks), threads, kBytes}, to.card, to.stream, arguments_for(to.plan));
+  launch(name, kKernel, {dim3(to.plan.blocks), threads, kBytes}, to.card, to.stream,
+         arguments_for(to.plan));
 }
 
 /// Calls body<Element>() with the type of the queries.
 template <class Body>
 void with_element(const Launch& to, Body body) {
-  to.plan.params.q.dtype == DType::kBFloat16 ? body.template operator()<bf16>() : body.template operator()<fp16>();
+  to.plan.params.q.dtype == DType::kBFloat16 ? body.template operator()<bf16>()
+                                             : body.template operator()<fp16>();
 }
 
 }  // namespace dropforge::attention::cuda

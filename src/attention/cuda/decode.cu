@@ -3,8 +3,9 @@
 //   warps 0 to 7   in teams: each has 16 rows, its own slices of the keys, and its own softmax
 //   warps 8 to 10  fill a ring of stages, in turn
 //
-// A team is one warp for each 128 columns of the values. Its warps each score their own columns of a
-// slice and add up the scores, so none holds more than 64 sums. Teams meet only when a piece ends.
+// A team is one warp for each 128 columns of the values. Its warps each score their own columns of
+// a slice and add up the scores, so none holds more than 64 sums. Teams meet only when a piece
+// ends.
 
 #include <array>
 #include <bit>
@@ -57,7 +58,8 @@ struct Shared {
 };
 
 template <class C>
-__device__ __forceinline__ void load_stages(const Arguments& args, Shared<C>& shared, int loader, int lane) {
+__device__ __forceinline__ void load_stages(const Arguments& args, Shared<C>& shared, int loader,
+                                            int lane) {
   const Params& p = args.p;
   const sm90::Reuse reuse = args.split.row_groups == 1 ? sm90::Reuse::kNever : sm90::Reuse::kLikely;
   uint32_t turn = loader;
@@ -65,12 +67,14 @@ __device__ __forceinline__ void load_stages(const Arguments& args, Shared<C>& sh
   shared.share.for_each_piece(args, loader == 0 && lane == 0, [&](const Piece& piece) {
 #pragma unroll 1
     for (; skip < piece.tiles.size(); skip += kLoaders, turn += kLoaders) {
-      const KeyTile<C::kKeys, C::kBytes> keys(args, piece.request, piece.kv_head, piece.tiles.begin + skip, lane);
+      const KeyTile<C::kKeys, C::kBytes> keys(args, piece.request, piece.kv_head,
+                                              piece.tiles.begin + skip, lane);
       auto& stage = shared.stages[turn % C::kDepth];
       shared.released.wait_lap_before(turn);
       keys.fill(shared.loaded, turn, sizeof(stage), [&](uint64_t* barrier) {
         keys.template load<C::kFirstChunks>(stage, args.keys, p.k, barrier, reuse);
-        keys.template load<C::kSecondChunks>(stage + C::kFirstChunks, args.second, C::kLatent ? p.k_rotary : p.v, barrier, reuse);
+        keys.template load<C::kSecondChunks>(stage + C::kFirstChunks, args.second,
+                                             C::kLatent ? p.k_rotary : p.v, barrier, reuse);
       });
     }
     skip -= piece.tiles.size();
@@ -88,7 +92,8 @@ class Consumer {
     const int team = warp_ / C::kTeamSize;
     const int part = warp_ % C::kTeamSize;
     const int row = (team & (bands_ - 1)) * 16 + lane_ / 4;
-    const typename C::Products products(args_.p, piece.request, piece.kv_head, piece.first_row + row, part, lane_);
+    const typename C::Products products(args_.p, piece.request, piece.kv_head,
+                                        piece.first_row + row, part, lane_);
     Softmax softmax(args_.p, piece.request, piece.kv_head, piece.first_row + row, lane_);
     Sums sums = {};
 #pragma unroll 1
@@ -112,9 +117,10 @@ class Consumer {
     Total totals[] = {softmax.total(0), softmax.total(1)};
     join_teams(sums, totals, piece.first_row + row < args_.p.rows(piece.request));
     if (team >= bands_) return;
-    with_results<Element>(args_, piece, row, totals, part == 0 && lane_ % 4 == 0, [&](const auto& results) {
-      results.template store<C::Products::kOrder>(sums, part * C::kColumns, lane_);
-    });
+    with_results<Element>(
+        args_, piece, row, totals, part == 0 && lane_ % 4 == 0, [&](const auto& results) {
+          results.template store<C::Products::kOrder>(sums, part * C::kColumns, lane_);
+        });
   }
 
  private:
@@ -129,9 +135,11 @@ class Consumer {
     sync_threads<C::kTeamSize * kWarpSize>(kTeamBarrier + warp_ / C::kTeamSize);
 #pragma unroll
     for (int i = 0; i < 2 * C::kTeamSize; ++i) {
-      const auto four = std::bit_cast<std::array<float, 4>>(shares[(warp_ & -C::kTeamSize) + i / 2][i % 2][lane_]);
+      const auto four = std::bit_cast<std::array<float, 4>>(
+          shares[(warp_ & -C::kTeamSize) + i / 2][i % 2][lane_]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) scores[i % 2 * 4 + j] = four[j] + (i < 2 ? 0.0F : scores[i % 2 * 4 + j]);
+      for (int j = 0; j < 4; ++j)
+        scores[i % 2 * 4 + j] = four[j] + (i < 2 ? 0.0F : scores[i % 2 * 4 + j]);
     }
   }
 
@@ -144,18 +152,21 @@ class Consumer {
       auto& fours = shared_.sums[warp_ & (half - 1)];
       if (exists && (warp_ & -half) == half) {
 #pragma unroll
-        for (int i = 0; i < kFours; ++i) fours[i][lane_] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+        for (int i = 0; i < kFours; ++i)
+          fours[i][lane_] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
         fours[kFours][lane_] = {totals[0].peak, totals[0].sum, totals[1].peak, totals[1].sum};
       }
       sync_threads<kConsumers>(kConsumerBarrier);
       if (exists && warp_ < half) {
         const float4 other = fours[kFours][lane_];
-        const Total::Shares shares[] = {totals[0].add({other.x, other.y}), totals[1].add({other.z, other.w})};
+        const Total::Shares shares[] = {totals[0].add({other.x, other.y}),
+                                        totals[1].add({other.z, other.w})};
 #pragma unroll
         for (int i = 0; i < kFours; ++i) {
           const auto four = std::bit_cast<std::array<float, 4>>(fours[i][lane_]);
 #pragma unroll
-          for (int j = 0; j < 4; ++j) sums[4 * i + j] = sums[4 * i + j] * shares[j / 2].own + four[j] * shares[j / 2].other;
+          for (int j = 0; j < 4; ++j)
+            sums[4 * i + j] = sums[4 * i + j] * shares[j / 2].own + four[j] * shares[j / 2].other;
         }
       }
       sync_threads<kConsumers>(kConsumerBarrier);
@@ -172,7 +183,8 @@ class Consumer {
 };
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, 1) decode_kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(kThreads, 1)
+    decode_kernel(const __grid_constant__ Arguments args) {
   Shared<C>& shared = sm90::dynamic_shared<Shared<C>>();
   const int warp = uniform_warp();
   const int lane = threadIdx.x % kWarpSize;
@@ -180,7 +192,8 @@ __global__ void __launch_bounds__(kThreads, 1) decode_kernel(const __grid_consta
     shared.loaded.init(lane, kLoadArrivals);
     shared.released.init(lane, kConsumers);
   }
-  if (threadIdx.x == kConsumers && args.box != 0) sm90::hint_map(args.keys.map), sm90::hint_map(args.second.map);
+  if (threadIdx.x == kConsumers && args.box != 0)
+    sm90::hint_map(args.keys.map), sm90::hint_map(args.second.map);
   __syncwarp();
   sm90::publish_tiles();
   await_previous_kernel();
@@ -205,9 +218,11 @@ void launch_decode(const Launch& to) {
     using enum Width;
     switch (to.plan.width) {
       case k64: return launch_instance<Element, k64>(to);
-      case k128: return fp8 ? launch_instance<Element, k128, true>(to) : launch_instance<Element, k128>(to);
+      case k128:
+        return fp8 ? launch_instance<Element, k128, true>(to) : launch_instance<Element, k128>(to);
       case kLatent: return launch_instance<Element, kLatent>(to);
-      default: return fp8 ? launch_instance<Element, k256, true>(to) : launch_instance<Element, k256>(to);
+      default:
+        return fp8 ? launch_instance<Element, k256, true>(to) : launch_instance<Element, k256>(to);
     }
   });
 }

@@ -33,7 +33,8 @@ struct Sums {
 };
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads) join_kernel(const __grid_constant__ Params p, const __grid_constant__ Split split) {
+__global__ void __launch_bounds__(kThreads)
+    join_kernel(const __grid_constant__ Params p, const __grid_constant__ Split split) {
   await_previous_kernel();
   const Part part = split.parts[blockIdx.x];
   if (part.parts == 0) return;
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(kThreads) join_kernel(const __grid_constant__ 
   const int lane_bits = min(32 - __clz((part.parts - 1) / kInFlight), 5);
   const int lanes = 1 << lane_bits;
 
-  for (int base = first + (threadIdx.x / kWarpSize * kWarpSize >> lane_bits); base < end; base += kThreads >> lane_bits) {
+  for (int base = first + (threadIdx.x / kWarpSize * kWarpSize >> lane_bits); base < end;
+       base += kThreads >> lane_bits) {
     const int item = base + (threadIdx.x % kWarpSize >> lane_bits);
     const int row = min(item, end - 1) / runs;
     const int column = min(item, end - 1) % runs * kRun;
@@ -57,8 +59,10 @@ __global__ void __launch_bounds__(kThreads) join_kernel(const __grid_constant__ 
       for (int j = 0; j < kInFlight; ++j) {
         const int n = i + j * lanes;
         if (n >= part.parts) continue;
-        const int at = (2 * (part.first_block + n * split.siblings) + (n == 0 ? 1 : 0)) * split.rows + row;
-        loaded[j] = {split.totals[at], reinterpret_cast<const Run&>(split.sums[int64_t{at} * p.v.width + column])};
+        const int at =
+            (2 * (part.first_block + n * split.siblings) + (n == 0 ? 1 : 0)) * split.rows + row;
+        loaded[j] = {split.totals[at],
+                     reinterpret_cast<const Run&>(split.sums[int64_t{at} * p.v.width + column])};
       }
 #pragma unroll
       for (const Sums& other : loaded) sums.add(other);
@@ -67,9 +71,14 @@ __global__ void __launch_bounds__(kThreads) join_kernel(const __grid_constant__ 
     if (item >= end || threadIdx.x % lanes != 0) continue;
 
     const Query query = p.query(part.request, part.kv_head, part.first_row + row);
-    const float factor = p.ending.factor(sums.total, query.head) * p.value_scale(part.request, part.kv_head);
-    const auto two = [&](int i) { return pack<Element>(sums.values.at[i] * factor, sums.values.at[i + 1] * factor); };
-    reinterpret_cast<uint4&>(static_cast<Element*>(p.out.data)[p.out.index(query.place, query.head, column)]) = {two(0), two(2), two(4), two(6)};
+    const float factor =
+        p.ending.factor(sums.total, query.head) * p.value_scale(part.request, part.kv_head);
+    const auto two = [&](int i) {
+      return pack<Element>(sums.values.at[i] * factor, sums.values.at[i + 1] * factor);
+    };
+    reinterpret_cast<uint4&>(
+        static_cast<Element*>(p.out.data)[p.out.index(query.place, query.head, column)]) = {
+        two(0), two(2), two(4), two(6)};
     if (column == 0) p.ending.store_lse(sums.total, query.place, query.head);
   }
 }
@@ -78,7 +87,8 @@ __global__ void __launch_bounds__(kThreads) join_kernel(const __grid_constant__ 
 
 void launch_join(const Launch& to) {
   with_element(to, [&]<class Element>() {
-    launch("attention: the join kernel", join_kernel<Element>, {dim3(2 * to.plan.blocks), kThreads}, to.card, to.stream, to.plan.params, to.plan.split);
+    launch("attention: the join kernel", join_kernel<Element>, {dim3(2 * to.plan.blocks), kThreads},
+           to.card, to.stream, to.plan.params, to.plan.split);
   });
 }
 

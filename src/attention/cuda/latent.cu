@@ -27,7 +27,8 @@ struct Shared {
   sm90::Rows<kRows> q[kLatentChunks + 1];
   sm90::Rows<kKeys> stages[kDepth][kLatentChunks + 1];
   uint4 weights[kKeys / 16][kWarpgroupSize];
-  float4 note[kWarpgroupSize];  ///< the factors that come with the weights, or at the end two Totals
+  float4
+      note[kWarpgroupSize];  ///< the factors that come with the weights, or at the end two Totals
 
   sm90::Signal<1> q_loaded, q_released;
   sm90::Signal<kDepth> loaded, released;
@@ -49,14 +50,17 @@ __device__ __forceinline__ void load_queries(const Arguments& args, Shared& shar
   uint32_t n = 0;
   shared.share.for_each_piece(args, lane == 0, [&](const Piece& piece) {
     shared.q_released.wait_lap_before(n);
-    gather_queries<kLatentChunks>(shared.q, p, p.q, piece.request, piece.kv_head, piece.first_row, lane);
-    gather_queries<1>(shared.q + kLatentChunks, p, p.q_rotary, piece.request, piece.kv_head, piece.first_row, lane);
+    gather_queries<kLatentChunks>(shared.q, p, p.q, piece.request, piece.kv_head, piece.first_row,
+                                  lane);
+    gather_queries<1>(shared.q + kLatentChunks, p, p.q_rotary, piece.request, piece.kv_head,
+                      piece.first_row, lane);
     shared.q_loaded.arrive_after_gathers(n++);
   });
 }
 
 /// With only two stages a load has little time, so its lines are asked for a turn ahead.
-__device__ __forceinline__ void load_stages(const Arguments& args, Shared& shared, int loader, int lane) {
+__device__ __forceinline__ void load_stages(const Arguments& args, Shared& shared, int loader,
+                                            int lane) {
   uint32_t turn = loader;
   int skip = loader;
   shared.share.for_each_piece(args, false, [&](const Piece& piece) {
@@ -68,7 +72,8 @@ __device__ __forceinline__ void load_stages(const Arguments& args, Shared& share
       shared.released.wait_lap_before(turn);
       keys.fill(shared.loaded, turn, sizeof(stage), [&](uint64_t* barrier) {
         keys.load<kLatentChunks>(stage, args.keys, args.p.k, barrier, sm90::Reuse::kLikely);
-        keys.load<1>(stage + kLatentChunks, args.second, args.p.k_rotary, barrier, sm90::Reuse::kLikely);
+        keys.load<1>(stage + kLatentChunks, args.second, args.p.k_rotary, barrier,
+                     sm90::Reuse::kLikely);
       });
     }
     skip -= piece.tiles.size();
@@ -78,7 +83,8 @@ __device__ __forceinline__ void load_stages(const Arguments& args, Shared& share
 template <class Element>
 class Consumer {
  public:
-  __device__ Consumer(const Arguments& args, Shared& shared, int thread) : args_(args), shared_(shared), thread_(thread) {}
+  __device__ Consumer(const Arguments& args, Shared& shared, int thread)
+      : args_(args), shared_(shared), thread_(thread) {}
 
   __device__ __forceinline__ void lead(const Piece& piece) {
     Softmax softmax(args_.p, piece.request, piece.kv_head, piece.first_row + row(), lane());
@@ -96,7 +102,8 @@ class Consumer {
       hand_over({factors.x, factors.y}, [&] {
 #pragma unroll
         for (int i = 0; i < kKeys / 16; ++i) {
-          shared_.weights[i][thread_] = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2], weights[4 * i + 3]};
+          shared_.weights[i][thread_] = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2],
+                                         weights[4 * i + 3]};
         }
       });
       add_values(sums, weights, factors, 0);
@@ -117,7 +124,8 @@ class Consumer {
 #pragma unroll
         for (int i = 0; i < kKeys / 16; ++i) {
           const uint4 x = shared_.weights[i][thread_];
-          weights[4 * i] = x.x, weights[4 * i + 1] = x.y, weights[4 * i + 2] = x.z, weights[4 * i + 3] = x.w;
+          weights[4 * i] = x.x, weights[4 * i + 1] = x.y, weights[4 * i + 2] = x.z,
+                      weights[4 * i + 3] = x.w;
         }
       });
       add_values(sums, weights, {note.x, note.y}, kColumns);
@@ -145,7 +153,8 @@ class Consumer {
     return note;
   }
 
-  __device__ __forceinline__ void add_values(ValueSums<kColumns>& sums, Weights& weights, float2 factors, int first_column) {
+  __device__ __forceinline__ void add_values(ValueSums<kColumns>& sums, Weights& weights,
+                                             float2 factors, int first_column) {
     sums.rescale(factors);
     sums.start_adding<Element>(weights, shared_.stages[turn_ % kDepth] + first_column / 64);
     sm90::wgmma_wait<0>(weights);
@@ -153,7 +162,8 @@ class Consumer {
     shared_.released.arrive(turn_++);
   }
 
-  __device__ __forceinline__ void store(const Piece& piece, const ValueSums<kColumns>& sums, const Total (&totals)[2], int first_column) const {
+  __device__ __forceinline__ void store(const Piece& piece, const ValueSums<kColumns>& sums,
+                                        const Total (&totals)[2], int first_column) const {
     with_results<Element>(args_, piece, row(), totals, first_column == 0 && lane() % 4 == 0,
                           [&](const auto& results) { sums.store(results, first_column, lane()); });
   }
@@ -167,7 +177,8 @@ class Consumer {
 };
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads, 1) latent_kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(kThreads, 1)
+    latent_kernel(const __grid_constant__ Arguments args) {
   Shared& shared = sm90::dynamic_shared<Shared>();
   const int warp = uniform_warp();
   const int lane = threadIdx.x % kWarpSize;
@@ -180,9 +191,13 @@ __global__ void __launch_bounds__(kThreads, 1) latent_kernel(const __grid_consta
   const int role = warp - 2 * kWarpgroupSize / kWarpSize;
   if (role < 0) {
     sm90::take_registers<224>();
-    Consumer<Element> consumer(args, shared, __shfl_sync(kAllLanes, threadIdx.x, lane) % kWarpgroupSize);
-    if (warp < 4) return shared.share.for_each_piece(args, false, [&](const Piece& piece) { consumer.lead(piece); });
-    return shared.share.for_each_piece(args, false, [&](const Piece& piece) { consumer.follow(piece); });
+    Consumer<Element> consumer(args, shared,
+                               __shfl_sync(kAllLanes, threadIdx.x, lane) % kWarpgroupSize);
+    if (warp < 4)
+      return shared.share.for_each_piece(args, false,
+                                         [&](const Piece& piece) { consumer.lead(piece); });
+    return shared.share.for_each_piece(args, false,
+                                       [&](const Piece& piece) { consumer.follow(piece); });
   }
   sm90::give_up_registers<56>();
   if (role == 0) return load_queries(args, shared, lane);

@@ -1,8 +1,8 @@
 // How one warp brings queries, keys and values into shared memory, in chunks of 128 bytes a row.
 //
-// Keys come by TMA where they can: a tile that is all visible, in pages that hold whole boxes. Other
-// tiles are gathered row by row, with zeros for the keys that no query sees. A weight of zero would
-// not do, since such values may be NaN.
+// Keys come by TMA where they can: a tile that is all visible, in pages that hold whole boxes.
+// Other tiles are gathered row by row, with zeros for the keys that no query sees. A weight of zero
+// would not do, since such values may be NaN.
 #pragma once
 
 #include "attention/cuda/arguments.cuh"
@@ -18,29 +18,34 @@ constexpr int kLoadArrivals = 1 + kWarpSize;
 
 /// Copies 32 rows from `first` on. Each lane names one by its address, or by null for zeros.
 template <int kChunks, int kRows>
-__device__ __forceinline__ void gather_rows(sm90::Rows<kRows>* to, int first, const char* own, int bytes, int lane) {
+__device__ __forceinline__ void gather_rows(sm90::Rows<kRows>* to, int first, const char* own,
+                                            int bytes, int lane) {
   const int piece = lane % 8;
 #pragma unroll 2
   for (int i = lane / 8; i - lane / 8 < min(kWarpSize, kRows - first); i += 4) {
-    const auto* row = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), i));
+    const auto* row =
+        reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), i));
     const int left = row == nullptr ? 0 : bytes - 16 * piece;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      sm90::gather(to[c].piece(first + i, piece), row + 16 * piece + c * kChunkBytes, left <= c * kChunkBytes);
+      sm90::gather(to[c].piece(first + i, piece), row + 16 * piece + c * kChunkBytes,
+                   left <= c * kChunkBytes);
     }
   }
 }
 
 /// Those past the request's last become zeros.
 template <int kChunks, int kRows>
-__device__ __forceinline__ void gather_queries(sm90::Rows<kRows>* to, const Params& p, const Heads& q, const Request& r,
-                                               int kv_head, int first_row, int lane) {
+__device__ __forceinline__ void gather_queries(sm90::Rows<kRows>* to, const Params& p,
+                                               const Heads& q, const Request& r, int kv_head,
+                                               int first_row, int lane) {
 #pragma unroll 1
   for (int first = 0; first < kRows; first += kWarpSize) {
     const int row = first_row + first + lane;
     const Query query = p.query(r, kv_head, row);
     const char* own = static_cast<const char*>(q.data) + 2 * q.index(query.place, query.head);
-    gather_rows<kChunks>(to, first, row < p.rows(r) && q.width > 0 ? own : nullptr, 2 * q.width, lane);
+    gather_rows<kChunks>(to, first, row < p.rows(r) && q.width > 0 ? own : nullptr, 2 * q.width,
+                         lane);
   }
 }
 
@@ -50,15 +55,24 @@ constexpr Range tiles_of(Range keys) {
   return keys.size() == 0 ? Range{} : Range{keys.begin / kKeys, (keys.end + kKeys - 1) / kKeys};
 }
 
-/// Where a tile's keys lie. Making one starts the look-ups, which can so overlap a wait for its stage.
+/// Where a tile's keys lie. Making one starts the look-ups, which can so overlap a wait for its
+/// stage.
 template <int kKeys, int kElementBytes = 2>
 class KeyTile {
  public:
-  __device__ __forceinline__ KeyTile(const Arguments& args, const Request& r, int kv_head, int tile, int lane)
-      : requests_(args.p.requests), request_(r), first_(tile * kKeys), kv_head_(kv_head), lane_(lane) {
+  __device__ __forceinline__ KeyTile(const Arguments& args, const Request& r, int kv_head, int tile,
+                                     int lane)
+      : requests_(args.p.requests),
+        request_(r),
+        first_(tile * kKeys),
+        kv_head_(kv_head),
+        lane_(lane) {
     const Range seen{requests_.visible(r, 0).begin, min(first_ + kKeys, r.keys)};
-    box_ = __shfl_sync(kAllLanes, first_ >= seen.begin && first_ + kKeys == seen.end ? args.box : 0, 0);
-    const auto page_of = [&](int key) { return key >= seen.begin && key < seen.end ? requests_.page_of(r, key) : kNoPage; };
+    box_ = __shfl_sync(kAllLanes, first_ >= seen.begin && first_ + kKeys == seen.end ? args.box : 0,
+                       0);
+    const auto page_of = [&](int key) {
+      return key >= seen.begin && key < seen.end ? requests_.page_of(r, key) : kNoPage;
+    };
     pages_[0] = page_of(first_ + lane * max(box_, 1));
     if (box_ != 0) return;
 #pragma unroll
@@ -67,7 +81,8 @@ class KeyTile {
 
   /// Brackets a stage's loads, of `bytes` in all.
   template <uint32_t kDepth, class Loads>
-  __device__ __forceinline__ void fill(sm90::Signal<kDepth>& loaded, uint32_t turn, uint32_t bytes, Loads loads) const {
+  __device__ __forceinline__ void fill(sm90::Signal<kDepth>& loaded, uint32_t turn, uint32_t bytes,
+                                       Loads loads) const {
     if (sm90::elect_one()) loaded.arrive_expecting(turn, box_ != 0 ? bytes : 0);
     __syncwarp();
     loads(loaded.barrier(turn));
@@ -76,7 +91,9 @@ class KeyTile {
   }
 
   template <int kChunks>
-  __device__ __forceinline__ void load(sm90::Rows<kKeys>* to, const sm90::TileMap& map, const Heads& from, uint64_t* barrier, sm90::Reuse reuse) const {
+  __device__ __forceinline__ void load(sm90::Rows<kKeys>* to, const sm90::TileMap& map,
+                                       const Heads& from, uint64_t* barrier,
+                                       sm90::Reuse reuse) const {
     if (box_ != 0) {
       return for_each_box<kChunks>(map, [&](int chunk, int row, const sm90::TileAt& at) {
         sm90::load_tile(to[chunk].pieces[row], at, barrier, reuse);
@@ -87,15 +104,18 @@ class KeyTile {
       Place at{pages_[0], requests_.row_of(request_, first_ + first + lane_)};
 #pragma unroll
       for (int i = 1; i < kGroups; ++i) at.outer = first == i * kWarpSize ? pages_[i] : at.outer;
-      const char* own = static_cast<const char*>(from.data) + kElementBytes * from.index(at, kv_head_);
-      gather_rows<kChunks>(to, first, at.outer != kNoPage && from.width > 0 ? own : nullptr, kElementBytes * from.width, lane_);
+      const char* own =
+          static_cast<const char*>(from.data) + kElementBytes * from.index(at, kv_head_);
+      gather_rows<kChunks>(to, first, at.outer != kNoPage && from.width > 0 ? own : nullptr,
+                           kElementBytes * from.width, lane_);
     }
   }
 
   /// Asks the L2 for what `load` is to fetch.
   template <int kChunks>
   __device__ __forceinline__ void hint(const sm90::TileMap& map) const {
-    if (box_ != 0) for_each_box<kChunks>(map, [](int, int, const sm90::TileAt& at) { sm90::hint_tile(at); });
+    if (box_ != 0)
+      for_each_box<kChunks>(map, [](int, int, const sm90::TileAt& at) { sm90::hint_tile(at); });
   }
 
  private:
@@ -106,10 +126,12 @@ class KeyTile {
   __device__ __forceinline__ void for_each_box(const sm90::TileMap& map, Copy copy) const {
 #pragma unroll 1
     for (int i = 0, row = 0; row < kKeys; ++i, row += box_) {
-      const Place at{__shfl_sync(kAllLanes, pages_[0], i), requests_.row_of(request_, first_ + row)};
+      const Place at{__shfl_sync(kAllLanes, pages_[0], i),
+                     requests_.row_of(request_, first_ + row)};
       if (sm90::elect_one()) {
 #pragma unroll
-        for (int c = 0; c < kChunks; ++c) copy(c, row, {map, c * (kChunkBytes / kElementBytes), at.row, kv_head_, at.outer});
+        for (int c = 0; c < kChunks; ++c)
+          copy(c, row, {map, c * (kChunkBytes / kElementBytes), at.row, kv_head_, at.outer});
       }
     }
   }
@@ -119,7 +141,7 @@ class KeyTile {
   int first_;
   int kv_head_;
   int lane_;
-  int box_;  ///< 0 if it is gathered
+  int box_;                  ///< 0 if it is gathered
   int pages_[kGroups] = {};  ///< of each box, or of each key
 };
 

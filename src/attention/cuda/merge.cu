@@ -15,28 +15,37 @@ constexpr int kRun = 4;  ///< a lane's neighbouring columns
 static_assert(kMaxPartials <= kWarpSize);
 
 /// In 16 bits and aligned, a run is one access.
-__device__ __forceinline__ float4 load_run(const Heads& t, bool wide, Place at, int head, int column) {
+__device__ __forceinline__ float4 load_run(const Heads& t, bool wide, Place at, int head,
+                                           int column) {
   if (!wide) {
     const auto value = [&](int i) { return t.value(at, head, min(column + i, t.width - 1)); };
     return {value(0), value(1), value(2), value(3)};
   }
   const uint2 bits = reinterpret_cast<const uint2*>(t.data)[t.index(at, head, column) / kRun];
-  return {widen(bits.x, t.dtype), widen(bits.x >> 16, t.dtype), widen(bits.y, t.dtype), widen(bits.y >> 16, t.dtype)};
+  return {widen(bits.x, t.dtype), widen(bits.x >> 16, t.dtype), widen(bits.y, t.dtype),
+          widen(bits.y >> 16, t.dtype)};
 }
 
-__device__ __forceinline__ void store_run(const Heads& t, bool wide, Place at, int head, int column, float4 y) {
+__device__ __forceinline__ void store_run(const Heads& t, bool wide, Place at, int head, int column,
+                                          float4 y) {
   if (wide) {
-    const auto two = [&](float low, float high) { return t.dtype == DType::kBFloat16 ? pack<bf16>(low, high) : pack<fp16>(low, high); };
-    reinterpret_cast<uint2*>(t.data)[t.index(at, head, column) / kRun] = {two(y.x, y.y), two(y.z, y.w)};
+    const auto two = [&](float low, float high) {
+      return t.dtype == DType::kBFloat16 ? pack<bf16>(low, high) : pack<fp16>(low, high);
+    };
+    reinterpret_cast<uint2*>(t.data)[t.index(at, head, column) / kRun] = {two(y.x, y.y),
+                                                                          two(y.z, y.w)};
     return;
   }
-  for (int i = column; i < min(column + kRun, t.width); ++i, y = {y.y, y.z, y.w}) t.set(at, head, i, y.x);
+  for (int i = column; i < min(column + kRun, t.width); ++i, y = {y.y, y.z, y.w})
+    t.set(at, head, i, y.x);
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_constant__ MergeParams p, bool wide) {
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    merge_kernel(const __grid_constant__ MergeParams p, bool wide) {
   const int lane = threadIdx.x % kWarpSize;
   await_previous_kernel();
-  for (int64_t row = int64_t{blockIdx.x} * kWarps + uniform_warp(); row < p.rows(); row += int64_t{gridDim.x} * kWarps) {
+  for (int64_t row = int64_t{blockIdx.x} * kWarps + uniform_warp(); row < p.rows();
+       row += int64_t{gridDim.x} * kWarps) {
     const Place at = p.place_of(row);
     const int head = row % p.out.heads;
     const Total own = lane < p.count ? p.total_of(lane, at, head) : Total{};
@@ -65,10 +74,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_c
 }  // namespace
 
 void launch_merge(const MergeParams& p, const DeviceFacts& card, Stream stream) {
-  const auto is_wide = [](const Heads& t) { return t.dtype != DType::kFloat32 && t.is_in_pieces(); };
-  const bool wide = is_wide(p.out) && std::all_of(p.outs.begin(), p.outs.begin() + p.count, is_wide);
+  const auto is_wide = [](const Heads& t) {
+    return t.dtype != DType::kFloat32 && t.is_in_pieces();
+  };
+  const bool wide =
+      is_wide(p.out) && std::all_of(p.outs.begin(), p.outs.begin() + p.count, is_wide);
   const dim3 grid(std::min<int64_t>(ceil_div<int64_t>(p.rows(), kWarps), 1 << 20));
-  launch("attention: the merge kernel", merge_kernel, {grid, kWarps * kWarpSize}, card, stream, p, wide);
+  launch("attention: the merge kernel", merge_kernel, {grid, kWarps * kWarpSize}, card, stream, p,
+         wide);
 }
 
 }  // namespace dropforge::attention::cuda

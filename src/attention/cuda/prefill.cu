@@ -99,13 +99,15 @@ __device__ __forceinline__ void post_tickets(const Arguments& args, Shared<C>& s
     }
     if (ticket.request.queries == 0) return;
     shared.q_is.released.wait_lap_before(n);
-    gather_queries<C::kKeyChunks>(shared.q[n], args.p, args.p.q, ticket.request, ticket.kv_head, ticket.first_row, lane);
+    gather_queries<C::kKeyChunks>(shared.q[n], args.p, args.p.q, ticket.request, ticket.kv_head,
+                                  ticket.first_row, lane);
     shared.q_is.loaded.arrive_after_gathers(n);
   }
 }
 
 template <class C, int kChunks>
-__device__ __forceinline__ void load_ring(const Arguments& args, Shared<C>& shared, Ring<kChunks, C::kKeys, C::kDepth>& ring, auto& signals,
+__device__ __forceinline__ void load_ring(const Arguments& args, Shared<C>& shared,
+                                          Ring<kChunks, C::kKeys, C::kDepth>& ring, auto& signals,
                                           const sm90::TileMap& map, const Heads& from, int lane) {
   uint32_t turn = 0;
   shared.for_each_ticket([&](const Ticket& ticket, Range tiles, uint32_t /*n*/) {
@@ -131,7 +133,9 @@ class Consumer {
     if (group_ == C::kGroups - 1) pass_turn();
     shared_.for_each_ticket([&](const Ticket& ticket, Range tiles, uint32_t n) {
       const int lane = thread_ % kWarpSize;
-      const auto row = [&] { return ticket.first_row + group_ * 64 + thread_ / kWarpSize * 16 + lane / 4; };
+      const auto row = [&] {
+        return ticket.first_row + group_ * 64 + thread_ / kWarpSize * 16 + lane / 4;
+      };
       Softmax softmax(p_, ticket.request, ticket.kv_head, row(), lane);
       ValueSums<C::kValueColumns> sums;
       shared_.q_is.loaded.wait(n);
@@ -141,7 +145,8 @@ class Consumer {
         attend(softmax, sums, tiles, n);
       }
       const Total totals[] = {softmax.total(0), softmax.total(1)};
-      sums.store(Results<Element>(p_, ticket.request, ticket.kv_head, row(), totals, lane % 4 == 0), 0, lane);
+      sums.store(Results<Element>(p_, ticket.request, ticket.kv_head, row(), totals, lane % 4 == 0),
+                 0, lane);
     });
     if (group_ == 0) await_turn();
   }
@@ -150,13 +155,20 @@ class Consumer {
   using Element = typename C::Element;
 
   __device__ void await_turn() const { sync_threads<2 * kWarpgroupSize>(1 + group_); }
-  __device__ void pass_turn() const { pass_threads<2 * kWarpgroupSize>(1 + (group_ + 1) % C::kGroups); }
+  __device__ void pass_turn() const {
+    pass_threads<2 * kWarpgroupSize>(1 + (group_ + 1) % C::kGroups);
+  }
 
-  __device__ __forceinline__ void attend(Softmax& softmax, ValueSums<C::kValueColumns>& sums, Range tiles, uint32_t n) {
+  __device__ __forceinline__ void attend(Softmax& softmax, ValueSums<C::kValueColumns>& sums,
+                                         Range tiles, uint32_t n) {
     float scores[C::kKeys / 2] = {};
     uint32_t weights[C::kKeys / 4];
-    const auto start_keys = [&](uint32_t turn) { start_scores<Element>(scores, shared_.q[n], group_ * 64, shared_.k[turn]); };
-    const auto start_values = [&] { sums.template start_adding<Element>(weights, shared_.v[turn_]); };
+    const auto start_keys = [&](uint32_t turn) {
+      start_scores<Element>(scores, shared_.q[n], group_ * 64, shared_.k[turn]);
+    };
+    const auto start_values = [&] {
+      sums.template start_adding<Element>(weights, shared_.v[turn_]);
+    };
     const auto end_values = [&] {
       sm90::wgmma_wait<0>(weights);
       sums.pin();
@@ -200,7 +212,8 @@ class Consumer {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 1) prefill_kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(C::kThreads, 1)
+    prefill_kernel(const __grid_constant__ Arguments args) {
   Shared<C>& shared = sm90::dynamic_shared<Shared<C>>();
   const int warp = uniform_warp();
   const int lane = threadIdx.x % kWarpSize;
@@ -213,7 +226,9 @@ __global__ void __launch_bounds__(C::kThreads, 1) prefill_kernel(const __grid_co
   const int role = warp - C::kConsumers / kWarpSize;
   if (role < 0) {
     sm90::take_registers<C::kConsumerRegisters>();
-    return Consumer<C>(args, shared, warp / 4, __shfl_sync(kAllLanes, threadIdx.x, lane) % kWarpgroupSize).run();
+    return Consumer<C>(args, shared, warp / 4,
+                       __shfl_sync(kAllLanes, threadIdx.x, lane) % kWarpgroupSize)
+        .run();
   }
   sm90::give_up_registers<C::kOtherRegisters>();
   if (role == 0) post_tickets(args, shared, lane);
@@ -231,7 +246,8 @@ void launch_instance(const Launch& to) {
 
 void launch_prefill(const Launch& to) {
   if (to.plan.counter != nullptr) {
-    check_cuda(cudaMemsetAsync(to.plan.counter, 0, sizeof(int), to.stream), "attention: zeroing the counter");
+    check_cuda(cudaMemsetAsync(to.plan.counter, 0, sizeof(int), to.stream),
+               "attention: zeroing the counter");
   }
   with_element(to, [&]<class Element>() {
     switch (to.plan.width) {

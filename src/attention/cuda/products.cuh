@@ -10,7 +10,8 @@ namespace dropforge::attention::cuda {
 
 /// 64 rows of queries from `first_row` on, against a tile of keys.
 template <class Element, int kChunks, int kRows, int kKeys>
-__device__ __forceinline__ void start_scores(float (&scores)[kKeys / 2], const sm90::Rows<kRows> (&q)[kChunks], int first_row,
+__device__ __forceinline__ void start_scores(float (&scores)[kKeys / 2],
+                                             const sm90::Rows<kRows> (&q)[kChunks], int first_row,
                                              const sm90::Rows<kKeys> (&k)[kChunks]) {
   const uint64_t a = sm90::describe_rows(q[0], first_row);
   const uint64_t b = sm90::describe_rows(k[0]);
@@ -19,7 +20,8 @@ __device__ __forceinline__ void start_scores(float (&scores)[kKeys / 2], const s
 #pragma unroll
   for (int i = 1; i < 4 * kChunks; ++i) {
     const uint64_t slice = i % 4 * sm90::kNextSlice;
-    sm90::wgmma<Element>(scores, a + (i / 4 * sizeof(q[0]) / 16 + slice), b + (i / 4 * sizeof(k[0]) / 16 + slice));
+    sm90::wgmma<Element>(scores, a + (i / 4 * sizeof(q[0]) / 16 + slice),
+                         b + (i / 4 * sizeof(k[0]) / 16 + slice));
   }
   sm90::wgmma_commit();
 }
@@ -34,14 +36,16 @@ struct ValueSums {
 
   /// `v` is the first of these columns' chunks.
   template <class Element, int kKeys>
-  __device__ __forceinline__ void start_adding(uint32_t (&weights)[kKeys / 4], const sm90::Rows<kKeys>* v) {
+  __device__ __forceinline__ void start_adding(uint32_t (&weights)[kKeys / 4],
+                                               const sm90::Rows<kKeys>* v) {
     const uint64_t b = sm90::describe_columns(*v);
     pin();
     sm90::wgmma_begin(weights);
 #pragma unroll
     for (int i = 0; i < kKeys / 16 * kSpans; ++i) {
       const int span = i % kSpans;
-      sm90::wgmma<Element, true>(spans[span], weights + i / kSpans * 4, b + (i / kSpans * sm90::kNextRows + span * 2 * sizeof(*v) / 16));
+      sm90::wgmma<Element, true>(spans[span], weights + i / kSpans * 4,
+                                 b + (i / kSpans * sm90::kNextRows + span * 2 * sizeof(*v) / 16));
     }
     sm90::wgmma_commit();
   }

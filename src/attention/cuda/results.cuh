@@ -38,14 +38,16 @@ template <class Element>
 class Results {
  public:
   /// `row` is the upper one. Of the threads that share a row, one must lead.
-  __device__ __forceinline__ Results(const Params& p, const Request& r, int kv_head, int row, const Total (&totals)[2], bool leads)
+  __device__ __forceinline__ Results(const Params& p, const Request& r, int kv_head, int row,
+                                     const Total (&totals)[2], bool leads)
       : width_(p.out.width) {
     const float scale = p.value_scale(r, kv_head);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Query query = p.query(r, kv_head, row + 8 * i);
       const bool exists = row + 8 * i < p.rows(r);
-      rows_[i] = exists ? static_cast<Element*>(p.out.data) + p.out.index(query.place, query.head) : nullptr;
+      rows_[i] = exists ? static_cast<Element*>(p.out.data) + p.out.index(query.place, query.head)
+                        : nullptr;
       factors_[i] = p.ending.factor(totals[i], query.head) * scale;
       if (exists && leads) p.ending.store_lse(totals[i], query.place, query.head);
     }
@@ -57,7 +59,8 @@ class Results {
       const float f = factors_[row];
       const uint2 four{pack<Element>(x.x * f, x.y * f), pack<Element>(x.z * f, x.w * f)};
       column += first_column;
-      if (rows_[row] != nullptr && column < width_) *reinterpret_cast<uint2*>(rows_[row] + column) = four;
+      if (rows_[row] != nullptr && column < width_)
+        *reinterpret_cast<uint2*>(rows_[row] + column) = four;
     });
   }
 
@@ -70,8 +73,11 @@ class Results {
 /// The same for a slot of the workspace, with `row` counted in its unit.
 class PartialResults {
  public:
-  __device__ __forceinline__ PartialResults(const Split& split, int width, int slot, int row, int rows, const Total (&totals)[2], bool leads)
-      : width_(width), upper_(split.sums + int64_t{slot * split.rows + row} * width), rows_left_(rows - row) {
+  __device__ __forceinline__ PartialResults(const Split& split, int width, int slot, int row,
+                                            int rows, const Total (&totals)[2], bool leads)
+      : width_(width),
+        upper_(split.sums + int64_t{slot * split.rows + row} * width),
+        rows_left_(rows - row) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (leads && 8 * i < rows_left_) split.totals[slot * split.rows + row + 8 * i] = totals[i];
@@ -82,7 +88,8 @@ class PartialResults {
   __device__ __forceinline__ void store(const float (&sums)[N], int first_column, int lane) const {
     for_each_four<kOrder>(sums, lane, [&](int row, int column, float4 x) {
       column += first_column;
-      if (8 * row < rows_left_ && column < width_) *reinterpret_cast<float4*>(upper_ + 8 * row * width_ + column) = x;
+      if (8 * row < rows_left_ && column < width_)
+        *reinterpret_cast<float4*>(upper_ + 8 * row * width_ + column) = x;
     });
   }
 

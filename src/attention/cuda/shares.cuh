@@ -1,8 +1,8 @@
 // Deals the keys out among blocks, from lengths that the host never sees.
 //
 // The tiles of keys of all units lie end to end, and each set of siblings takes an equal share. A
-// unit inside one share goes straight to `out`. The others leave parts in the workspace, for join.cu.
-// Every block adds up the lengths for itself, so no launch has to plan.
+// unit inside one share goes straight to `out`. The others leave parts in the workspace, for
+// join.cu. Every block adds up the lengths for itself, so no launch has to plan.
 #pragma once
 
 #include "attention/cuda/loads.cuh"
@@ -32,7 +32,9 @@ class Share {
     const int warp = threadIdx.x / kWarpSize;
     const int each = (requests.count + kThreads - 1) / kThreads;
     const Range own = Range::within(requests.count, threadIdx.x * each, (threadIdx.x + 1) * each);
-    const auto cost_of = [&](const Request& r) { return cost(tiles(args.p, r), r) * args.split.rounds; };
+    const auto cost_of = [&](const Request& r) {
+      return cost(tiles(args.p, r), r) * args.split.rounds;
+    };
     Request r;
     int sum = 0;
 #pragma unroll 1
@@ -60,7 +62,8 @@ class Share {
 
   /// Calls body(piece) for each of the block's. One thread of the block must describe the parts.
   template <class Body>
-  __device__ __forceinline__ void for_each_piece(const Arguments& args, bool describes, Body body) const {
+  __device__ __forceinline__ void for_each_piece(const Arguments& args, bool describes,
+                                                 Body body) const {
     const Params& p = args.p;
     const Split& split = args.split;
     if (uniform(range_.size()) <= 0) return;
@@ -68,10 +71,14 @@ class Share {
     for (int start = uniform(start_), round = 0;;) {
       const Range all = tiles(p, r);
       const int size = uniform(cost(all, r));
-      const Range own = Range::within(size, uniform(range_.begin) - start, uniform(range_.end) - start);
+      const Range own =
+          Range::within(size, uniform(range_.begin) - start, uniform(range_.end) - start);
       const int unit = round * split.siblings + blockIdx.x % split.siblings;
-      Piece piece{r, unit / split.row_groups, unit % split.row_groups * split.rows,
-                  {uniform(all.begin + own.begin), uniform(min(all.begin + own.end, all.end))}, Piece::kWhole};
+      Piece piece{r,
+                  unit / split.row_groups,
+                  unit % split.row_groups * split.rows,
+                  {uniform(all.begin + own.begin), uniform(min(all.begin + own.end, all.end))},
+                  Piece::kWhole};
       if (own.size() > 0 && uniform(piece.first_row < p.rows(r))) {
         if (own.size() < size) piece.slot = 2 * blockIdx.x + (own.begin == 0 ? 1 : 0);
         if (own.size() < size && describes) describe(split, piece, {start, start + size});
@@ -92,12 +99,16 @@ class Share {
     return tiles_of<kKeys>(p.requests.visible(r, Range{0, r.queries}));
   }
   /// Queries that see no key must still get their zeros from some block.
-  static __device__ int cost(Range tiles, const Request& r) { return r.queries == 0 ? 0 : max(tiles.size(), 1); }
+  static __device__ int cost(Range tiles, const Request& r) {
+    return r.queries == 0 ? 0 : max(tiles.size(), 1);
+  }
 
-  __device__ __forceinline__ void describe(const Split& split, const Piece& piece, Range unit) const {
+  __device__ __forceinline__ void describe(const Split& split, const Piece& piece,
+                                           Range unit) const {
     const int first = unit.begin / size_;
     split.parts[piece.slot] = {piece.request, piece.kv_head, piece.first_row,
-                               first * split.siblings + int(blockIdx.x % split.siblings), (unit.end - 1) / size_ - first + 1};
+                               first * split.siblings + int(blockIdx.x % split.siblings),
+                               (unit.end - 1) / size_ - first + 1};
   }
 
   int warp_sums_[kThreads / kWarpSize];
@@ -109,12 +120,14 @@ class Share {
 
 /// Calls body(results) with the place for a thread's rows of a piece. `row` counts in the unit.
 template <class Element, class Body>
-__device__ __forceinline__ void with_results(const Arguments& args, const Piece& piece, int row, const Total (&totals)[2], bool leads, Body body) {
+__device__ __forceinline__ void with_results(const Arguments& args, const Piece& piece, int row,
+                                             const Total (&totals)[2], bool leads, Body body) {
   const Params& p = args.p;
   if (piece.slot == Piece::kWhole) {
     body(Results<Element>(p, piece.request, piece.kv_head, piece.first_row + row, totals, leads));
   } else {
-    body(PartialResults(args.split, p.v.width, piece.slot, row, p.rows(piece.request) - piece.first_row, totals, leads));
+    body(PartialResults(args.split, p.v.width, piece.slot, row,
+                        p.rows(piece.request) - piece.first_row, totals, leads));
   }
 }
 

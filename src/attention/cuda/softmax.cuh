@@ -30,7 +30,8 @@ __device__ __forceinline__ void rescale(float2 factors, Sums&... sums) {
 class Softmax {
  public:
   /// `row` is the thread's upper one. Rows past the request's see what its last does.
-  __device__ __forceinline__ Softmax(const Params& p, const Request& r, int kv_head, int row, int lane)
+  __device__ __forceinline__ Softmax(const Params& p, const Request& r, int kv_head, int row,
+                                     int lane)
       : softcap_(p.softcap), scale_(p.score_scale(r, kv_head) * kLog2E), column_(lane % 4 * 2) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -69,7 +70,9 @@ class Softmax {
   }
 
   /// Of the whole row.
-  __device__ __forceinline__ Total total(int row) const { return {totals_[row].peak, lane_sum<1, 4>(totals_[row].sum)}; }
+  __device__ __forceinline__ Total total(int row) const {
+    return {totals_[row].peak, lane_sum<1, 4>(totals_[row].sum)};
+  }
 
  private:
   /// A row's peak follows only a score that is this many bits above it. Weights may then reach 16.

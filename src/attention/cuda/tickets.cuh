@@ -20,7 +20,9 @@ struct Ticket {
 template <int kRows, int kKeys>
 class TicketOffice {
  public:
-  __device__ TicketOffice(const Arguments& args, int lane) : args_(args), lane_(lane) { look_up(0, 0); }
+  __device__ TicketOffice(const Arguments& args, int lane) : args_(args), lane_(lane) {
+    look_up(0, 0);
+  }
 
   /// The block's n-th. Its jobs rise.
   __device__ __forceinline__ Ticket draw(uint32_t n) {
@@ -33,13 +35,18 @@ class TicketOffice {
     }
     const int owner = __ffs(beyond) - 1;
     const auto of = [&](auto x) { return __shfl_sync(kAllLanes, x, owner); };
-    const Request r{first_ + owner, {of(own_.first_query.outer), of(own_.first_query.row)}, of(own_.queries), of(own_.first_key), of(own_.keys)};
+    const Request r{first_ + owner,
+                    {of(own_.first_query.outer), of(own_.first_query.row)},
+                    of(own_.queries),
+                    of(own_.first_key),
+                    of(own_.keys)};
 
     const int per_section = row_tiles(r) * args_.section;
     const int left = of(end_) - job - 1;  // counts down within the request
     const int row = left % per_section / args_.section * kRows;
     const Range queries{row / p.by_group, (min(row + kRows, p.rows(r)) - 1) / p.by_group + 1};
-    return {r, left / per_section * args_.section + left % args_.section, row, tiles_of<kKeys>(p.requests.visible(r, queries))};
+    return {r, left / per_section * args_.section + left % args_.section, row,
+            tiles_of<kKeys>(p.requests.visible(r, queries))};
   }
 
  private:

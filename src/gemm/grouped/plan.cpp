@@ -12,9 +12,11 @@ constexpr std::int64_t kMaxRowStride = (1 << 30) - 1;
 constexpr int kPieceBytes = 16;
 constexpr std::int64_t kLeastDrawnTurns = 6;
 
-/// Up to this many rows an expert, quantising them again for each tile of weights costs about what a
-/// launch would. Widening leaves the feeders less time for it.
-int most_rows_to_quantize(Path path) { return path == Path::kFp8 ? 16 : path == Path::kFolded ? 4 : 0; }
+/// Up to this many rows an expert, quantising them again for each tile of weights costs about what
+/// a launch would. Widening leaves the feeders less time for it.
+int most_rows_to_quantize(Path path) {
+  return path == Path::kFp8 ? 16 : path == Path::kFolded ? 4 : 0;
+}
 
 TileShape choose_shape(const Grouping& g) {
   if (!g.runs_are_blocks()) return shape_for(g.expected_rows);
