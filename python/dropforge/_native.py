@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -45,11 +46,29 @@ def load(symbol: str, operator: str, names: Sequence[str]) -> Callable[..., Any]
     return export
 
 
+def _fake(*values: object) -> None:
+    if any(isinstance(x, Tensor) and not isinstance(x.storage_offset(), int) for x in values):
+        _lower_storage_offsets()
+
+
+@cache
+def _lower_storage_offsets() -> None:
+    """Inductor takes a written view's symbolic offset for 0, so V would land on K in one pool."""
+    from torch._inductor.lowering import lowerings
+    from torch._inductor.virtualized import V
+
+    def offset(_: object) -> object:
+        traced = V.graph.current_node.meta["val"]
+        return traced.node.expr if isinstance(traced, torch.SymInt) else traced
+
+    lowerings[torch.ops.aten.sym_storage_offset.default] = offset
+
+
 def register(name: str, parameters: Sequence[str], kernel: Callable[..., None]) -> Any:
     """Defines torch.ops.dropforge.<name>, which writes its results to its arguments."""
     _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ()")  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"dropforge::{name}", lambda *_: None, lib=_LIBRARY)
+    torch.library.register_fake(f"dropforge::{name}", _fake, lib=_LIBRARY)
     return getattr(torch.ops.dropforge, name).default
 
 
