@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "attention",
     "experts",
     "gdn",
     "gdn_layer",
@@ -17,7 +18,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from dropforge import experts, gdn, gdn_layer, gdn_parallel, gemm, grouped, linear, moe, weights
+    from dropforge import (
+        attention,
+        experts,
+        gdn,
+        gdn_layer,
+        gdn_parallel,
+        gemm,
+        grouped,
+        linear,
+        moe,
+        weights,
+    )
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -16,6 +16,7 @@ namespace dropforge::ffi {
 namespace {
 
 constexpr DLDataType kByte{kDLUInt, 8, 1};
+constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
 
 constexpr std::array<std::pair<DLDataType, DType>, 6> kDTypes{{
     {{kDLBfloat, 16, 1}, DType::kBFloat16},
@@ -28,7 +29,7 @@ constexpr std::array<std::pair<DLDataType, DType>, 6> kDTypes{{
 
 constexpr std::array<std::pair<DLDataType, DType>, 6> kNarrowDTypes{{
     {kByte, DType::kUInt8},
-    {{kDLFloat8_e4m3fn, 8, 1}, DType::kFloat8E4M3},
+    {kE4M3, DType::kFloat8E4M3},
     {{kDLFloat, 32, 1}, DType::kFloat32},
     {{kDLFloat8_e8m0fnu, 8, 1}, DType::kFloat8E8M0},
     {{kDLInt, 8, 1}, DType::kUInt8},
@@ -87,6 +88,14 @@ Tensor Call::tensor(const char* name) {
   if (!dtype) {
     refuse(name, "dtype float32, float16, bfloat16, int32, int64 or bool", spell(view.dtype));
   }
+  return view_of(name, view, *dtype);
+}
+
+Tensor Call::cache_tensor(const char* name) {
+  const DLTensor& view = *next<DLTensor*>(name, "a tensor");
+  const std::optional<DType> dtype =
+      view.dtype == kE4M3 ? DType::kFloat8E4M3 : dtype_of(view.dtype, kDTypes);
+  if (!dtype) refuse(name, "dtype float32, float16, bfloat16 or float8_e4m3fn", spell(view.dtype));
   return view_of(name, view, *dtype);
 }
 

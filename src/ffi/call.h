@@ -29,6 +29,8 @@ class Call {
     if (skip_none()) return std::nullopt;
     return tensor(name);
   }
+  /// As `tensor`, or float8_e4m3fn.
+  Tensor cache_tensor(const char* name);
   /// Codes or scales: one byte each, or float32. int8 and float4_e2m1fn_x2 count as uint8.
   Tensor narrow_tensor(const char* name);
   /// A contiguous uint8 vector on `device`.

@@ -1,0 +1,138 @@
+// Exports of attention. Each takes the fields of its structs.
+#include "dropforge/attention.h"
+
+#include <optional>
+#include <vector>
+
+#include "dropforge/rope.h"
+#include "ffi/call.h"
+#include "ffi/operands.h"
+
+namespace dropforge::ffi {
+namespace {
+
+using tvm::ffi::Any;
+using tvm::ffi::PackedArgs;
+
+/// A layout is its name and three tensors, with None for those that it lacks.
+attention::Keys read_keys(Call& call) {
+  const auto only_tensor = [&](const char* name) {
+    const Tensor tensor = call.tensor(name);
+    call.skip_nones(2);
+    return tensor;
+  };
+  // A braced list is evaluated from left to right.
+  switch (call.choice<int>("keys", {"batched", "ragged", "page_table", "page_lists"})) {
+    case 0: call.skip_nones(3); return attention::Batched{};
+    case 1: return attention::Ragged{only_tensor("k_offsets")};
+    case 2: return attention::PageTable{only_tensor("page_table")};
+    default:
+      return attention::PageLists{call.tensor("page_offsets"), call.tensor("pages"),
+                                  call.optional_tensor("last_page_lengths")};
+  }
+}
+
+std::optional<attention::Rotary> read_rotary(Call& call) {
+  if (!call.skip_none()) {
+    return attention::Rotary{call.tensor("rotary.q"), call.cache_tensor("rotary.k")};
+  }
+  if (!call.skip_none()) call.refuse("rotary.q", "a tensor, as there is rotary.k", "None");
+  return std::nullopt;
+}
+
+attention::LseForm read_lse_form(Call& call) {
+  return {call.flag("lse_form.base_2"), call.real("lse_form.empty")};
+}
+
+Any attention_attend(PackedArgs packed) {
+  Call call("attention.attend", packed);
+  const attention::Args args{.q = call.tensor("q"),
+                             .k = call.cache_tensor("k"),
+                             .v = call.cache_tensor("v"),
+                             .out = call.tensor("out"),
+                             .lse = call.optional_tensor("lse"),
+                             .keys = read_keys(call),
+                             .q_offsets = call.optional_tensor("q_offsets"),
+                             .q_lengths = call.optional_tensor("q_lengths"),
+                             .k_lengths = call.optional_tensor("k_lengths"),
+                             .new_keys = call.int32("new_keys"),
+                             .max_q_length = call.int32("max_q_length"),
+                             .rotary = read_rotary(call),
+                             .scale = call.optional_real("scale"),
+                             .window = {call.int32("window.left"), call.int32("window.right")},
+                             .softcap = call.real("softcap"),
+                             .sinks = call.optional_tensor("sinks"),
+                             .k_scales = call.optional_tensor("k_scales"),
+                             .v_scales = call.optional_tensor("v_scales"),
+                             .out_scale = call.real("out_scale"),
+                             .lse_form = read_lse_form(call),
+                             .max_sms = call.int32("max_sms"),
+                             .backend = read_backend(call)};
+  const Scratch scratch(attention::workspace_bytes(args), args.q.device);
+  attention::attend(args, scratch.workspace(), current_stream(args.q.device));
+  return nullptr;
+}
+
+/// The partials come last, each as its two tensors.
+Any attention_merge(PackedArgs packed) {
+  Call call("attention.merge", packed);
+  attention::MergeArgs args{.out = call.tensor("out"),
+                            .lse = call.optional_tensor("lse"),
+                            .sinks = call.optional_tensor("sinks"),
+                            .lse_form = read_lse_form(call)};
+  std::vector<attention::Partial> partials;
+  while (!call.at_end()) {
+    partials.push_back({call.tensor("a partial's out"), call.tensor("a partial's lse")});
+  }
+  args.partials = partials;
+  attention::merge(args, current_stream(args.out.device));
+  return nullptr;
+}
+
+/// A flag, and then the fields or None for each.
+std::optional<attention::Rotation> read_rotation(Call& call) {
+  if (call.flag("rotation")) {
+    return attention::Rotation{call.tensor("cos"), call.tensor("sin"), call.flag("interleaved")};
+  }
+  call.skip_nones(3);
+  return std::nullopt;
+}
+
+/// It comes last, so its fields are not read if its flag is false.
+std::optional<attention::Cache> read_cache(Call& call) {
+  if (!call.flag("cache")) return std::nullopt;
+  attention::Cache cache{.k = call.cache_tensor("k_cache")};
+  if (!call.skip_none()) cache.v = call.cache_tensor("v_cache");
+  if (const std::optional<Tensor> slots = call.optional_tensor("slots")) {
+    if (!call.skip_none()) call.refuse("page_table", "None, as there are slots", "both");
+    cache.places = attention::Slots{*slots};
+  } else {
+    cache.places = attention::AtPositions{call.optional_tensor("page_table")};
+  }
+  cache.k_scale = call.optional_tensor("k_scale");
+  cache.v_scale = call.optional_tensor("v_scale");
+  return cache;
+}
+
+Any attention_rope_and_append(PackedArgs packed) {
+  Call call("attention.rope_and_append", packed);
+  const attention::RopeArgs args{.q = call.optional_tensor("q"),
+                                 .k = call.optional_tensor("k"),
+                                 .v = call.optional_tensor("v"),
+                                 .q_out = call.optional_tensor("q_out"),
+                                 .k_out = call.optional_tensor("k_out"),
+                                 .positions = call.optional_tensor("positions"),
+                                 .rotation = read_rotation(call),
+                                 .cache = read_cache(call)};
+  const Device device = args.q.value_or(args.k.value_or(Tensor{})).device;
+  attention::rope_and_append(args, current_stream(device));
+  return nullptr;
+}
+
+}  // namespace
+
+DROPFORGE_FFI_EXPORT(attention_attend)
+DROPFORGE_FFI_EXPORT(attention_merge)
+DROPFORGE_FFI_EXPORT(attention_rope_and_append)
+
+}  // namespace dropforge::ffi
