@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <vector>
 
 #include "bench/codec.h"
@@ -41,13 +43,15 @@ Tensor bank_tensor(const Arguments& x, const std::string& name) {
 }  // namespace
 
 void repeat_if_large(dataset::TensorSpec& spec) {
-  if (spec.shape.size() != 3 || !spec.strides.empty() ||
+  if (spec.shape.size() < 3 || !spec.strides.empty() ||
       !std::holds_alternative<dataset::Random>(spec.source)) {
     return;
   }
   // Values are drawn in whole rows, so the last may pass the end of the period.
-  const std::size_t row = spec.shape[2] * find_codec(spec.dtype)->bytes;
-  if (spec.shape[0] * spec.shape[1] * row > 2 * kBankPeriod && row < kBankPeriod) {
+  const std::size_t row = spec.shape.back() * find_codec(spec.dtype)->bytes;
+  const std::size_t bytes =
+      std::accumulate(spec.shape.begin(), spec.shape.end() - 1, row, std::multiplies());
+  if (bytes > 2 * kBankPeriod && row < kBankPeriod) {
     spec.period = kBankPeriod;
   }
 }

@@ -14,8 +14,8 @@ namespace dropforge::bench {
 /// A prime times 256. So rows, experts and offsets that wrap at 32 bits do not meet their copies.
 constexpr std::size_t kBankPeriod = std::size_t{65521} * 256;
 
-/// A random input of three axes and more than two periods is made to repeat. Only its first period
-/// is then drawn, held by the host and sent to the processor, which makes the rest.
+/// A random input of three or more axes and more than two periods is made to repeat. Only its first
+/// period is then drawn, held by the host and sent to the processor, which makes the rest.
 void repeat_if_large(dataset::TensorSpec& spec);
 
 /// The same for each constant input.

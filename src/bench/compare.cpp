@@ -5,7 +5,9 @@
 #include <cstring>
 #include <limits>
 #include <mutex>
+#include <set>
 
+#include "bench/rows.h"
 #include "bench/values.h"
 
 namespace dropforge::bench {
@@ -40,7 +42,7 @@ Tally compare_group(const Array& array, const Values& result, const std::optiona
   Squares squares;
   for (std::int64_t row = 0; row < group.rows; ++row) {
     for (std::int64_t column = 0; column < group.row_size; ++column) {
-      const std::int64_t i = group.first + row * group.row_stride + column;
+      const std::int64_t i = group.place(row, column);
       const double x = result[i];
       const double y = whole ? (*whole)[i] : group.values[row * group.row_size + column];
       if (x == -kInfinity && y == -kInfinity) continue;
@@ -60,12 +62,28 @@ Tally compare_group(const Array& array, const Values& result, const std::optiona
   return tally;
 }
 
+/// The first element that is not finite, but for a -inf that a sample has too.
+std::optional<std::int64_t> find_unwritten(const Values& result,
+                                           const std::vector<Group>& samples) {
+  std::set<std::int64_t> empty_sums;
+  for (const Group& group : samples) {
+    for (std::int64_t i = 0; i < std::ssize(group.values); ++i) {
+      if (group.values[i] != -kInfinity) continue;
+      empty_sums.insert(group.place(i / group.row_size, i % group.row_size));
+    }
+  }
+  return result.find_index([&](std::int64_t i) {
+    const double x = result[i];
+    return !std::isfinite(x) && !(x == -kInfinity && empty_sums.contains(i));
+  });
+}
+
 Tally compare_output(const Array& array, const Values& result, const std::byte* right,
                      const std::vector<Group>& groups, const Bounds& bounds) {
   std::optional<Values> whole;
   if (right != nullptr) {
     whole.emplace(array, right);
-  } else if (const auto i = result.find([](double x) { return !std::isfinite(x); })) {
+  } else if (const auto i = find_unwritten(result, groups)) {
     return {unwritten(array, *i)};  // Samples could miss it.
   }
   std::vector<Tally> tallies(groups.size());
@@ -150,6 +168,19 @@ Groups row_groups(const Layout& layout) {
   Groups groups;
   for (const auto& [name, array] : layout.arrays()) {
     if (array.is_output()) groups[name] = rows_of(array);
+  }
+  return groups;
+}
+
+std::vector<Group> group_samples(const std::vector<Sample>& samples) {
+  std::vector<Group> groups;
+  for (const auto [first, size] : cut(std::ssize(samples), 128)) {
+    Group group{samples[first].place, 1, size, 0};
+    for (std::int64_t i = first; i < first + size; ++i) {
+      group.places.push_back(samples[i].place);
+      group.values.push_back(samples[i].value);
+    }
+    groups.push_back(std::move(group));
   }
   return groups;
 }

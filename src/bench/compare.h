@@ -19,9 +19,22 @@ struct Group {
   std::int64_t rows;
   std::int64_t row_size;
   std::int64_t row_stride;
-  std::string label = {};           ///< by default, the index of its first element
-  std::vector<double> values = {};  ///< the right ones, unless the reference is whole
+  std::string label = {};                 ///< by default, the index of its first element
+  std::vector<double> values = {};        ///< the right ones, unless the reference is whole
+  std::vector<std::int64_t> places = {};  ///< of each value, for one row that is scattered
+
+  [[nodiscard]] std::int64_t place(std::int64_t row, std::int64_t column) const {
+    return places.empty() ? first + row * row_stride + column : places[column];
+  }
 };
+
+struct Sample {
+  std::int64_t place;
+  double value;
+};
+
+/// At least 128 at a time, in their order.
+std::vector<Group> group_samples(const std::vector<Sample>& samples);
 
 /// By output.
 using Groups = std::map<std::string, std::vector<Group>>;

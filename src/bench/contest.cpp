@@ -72,4 +72,33 @@ void settle_contest_moe(dataset::Workload& workload) {
   }
 }
 
+void settle_contest_attention(dataset::Workload& workload) {
+  const auto extent = [&](std::initializer_list<const char*> names, std::size_t axis) {
+    for (const char* name : names) {
+      const auto found = workload.tensors.find(name);
+      if (found == workload.tensors.end() || axis >= found->second.shape.size()) continue;
+      return found->second.shape[axis];
+    }
+    return std::int64_t{0};
+  };
+  for (const auto& [name, size] : {std::pair("qo_indptr", extent({"q", "q_nope"}, 0)),
+                                   std::pair("kv_indptr", extent({"k", "kv_indices"}, 0))}) {
+    dataset::TensorSpec* open = find_open_input(workload, name);
+    if (open == nullptr || open->shape.size() != 1 || open->shape.front() == 0) continue;
+    open->source = dataset::Offsets{draw_offsets(open->shape.front() - 1, size, workload.seed)};
+  }
+  if (dataset::TensorSpec* scale = find_open_input(workload, "sm_scale")) {
+    scale->source = dataset::Random{dataset::Random::Fill::kUniform, 0.05, 0.125};
+  }
+  if (dataset::TensorSpec* pages = find_open_input(workload, "kv_indices")) {
+    const std::int64_t count = extent({"k_cache", "ckv_cache"}, 0);
+    pages->range = {0, count, /*distinct=*/extent({"kv_indices"}, 0) <= count};
+  }
+  for (const char* name : {"kv_last_page_len", "last_page_len"}) {
+    if (dataset::TensorSpec* lengths = find_open_input(workload, name)) {
+      lengths->range = {1, extent({"k_cache", "ckv_cache"}, 1) + 1};
+    }
+  }
+}
+
 }  // namespace dropforge::bench

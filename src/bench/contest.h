@@ -17,4 +17,8 @@ void settle_contest_prefill(dataset::Workload& workload);
 /// the same few experts, and perhaps none to this device's.
 void settle_contest_moe(dataset::Workload& workload);
 
+/// For its attention, `random` offsets cut the queries and the keys at seeded places, and `random`
+/// pages, lengths of last pages and scales are drawn in range.
+void settle_contest_attention(dataset::Workload& workload);
+
 }  // namespace dropforge::bench

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <string>
 
+#include "bench/heads.h"
 #include "bench/random.h"
 
 namespace dropforge::bench {
@@ -13,12 +14,6 @@ constexpr std::int64_t kGroupSize = 128;
 constexpr std::int64_t kSeededRows = 6;
 /// Of all experts together, about so many strips of columns are checked.
 constexpr std::int64_t kStrips = 256;
-
-std::int64_t index_at(const Tensor& t, std::int64_t i, std::int64_t j = 0) {
-  const std::int64_t at = i * t.strides[0] + j * t.strides[1];
-  return t.dtype == DType::kInt64 ? static_cast<const std::int64_t*>(t.data)[at]
-                                  : static_cast<const std::int32_t*>(t.data)[at];
-}
 
 struct Strip {
   std::int64_t expert;

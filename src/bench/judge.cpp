@@ -263,13 +263,14 @@ Bounds Judge::bounds_of(const Round& round, const Entrant& entrant) const {
   const Operator* op = task_.op;
   const Hardware* hardware = entrant.backend ? &hardware_ : nullptr;
   const Backend backend = entrant.backend.value_or(Backend::kAuto);
-  const auto usual_bound = [&](const Codec& result) {
+  const auto usual_bound = [&](const std::string& name, const Codec& result) {
     if (op == nullptr) return error_bound(result, has_narrow_inputs(layout));
     if (op->bound != nullptr) return result.is_float() ? op->bound(hardware, backend) : 0;
+    if (entrant.backend && name == op->fp32_output) return error_bound(result, false);
     return error_bound(result, op->tensor_cores(round.arguments(), hardware, backend));
   };
   for (const auto& [name, array] : layout.arrays()) {
-    double bound = usual_bound(*array.codec);
+    double bound = usual_bound(name, *array.codec);
     if (array.codec->is_float()) {
       bound = settings.relative_l2.value_or(bound);
       if (entrant.is_baseline()) bound = std::max(bound, kBaselineBound);

@@ -2,14 +2,17 @@
 
 #include <algorithm>
 
+#include "bench/attention.h"
 #include "bench/gdn.h"
 #include "bench/gdn_layer.h"
 #include "bench/gdn_verify.h"
 #include "bench/gemm.h"
 #include "bench/grouped.h"
+#include "bench/merge.h"
 #include "bench/moe.h"
 #include "bench/moe_layer.h"
 #include "bench/quantize.h"
+#include "bench/rope.h"
 #include "core/dtype.h"
 #include "dropforge/error.h"
 
@@ -62,6 +65,15 @@ Tensor Arguments::tensor(const std::string& name) const {
   throw ArgumentError(name + ": expected a tensor");
 }
 
+Tensor Arguments::shaped(const std::string& name, std::initializer_list<std::int64_t> shape) const {
+  const Tensor found = tensor(name);
+  const dataset::Shape given(found.shape.begin(), found.shape.begin() + found.rank);
+  if (std::ranges::equal(shape, given, [](auto a, auto b) { return a == -1 || a == b; }))
+    return found;
+  throw ArgumentError(name + ": expected the shape " + Json(dataset::Shape(shape)).dump() +
+                      ", got " + Json(given).dump());
+}
+
 double Arguments::scalar(const std::string& name) const {
   const Json value = argument(name, "scalar").value("value", Json("a tensor"));
   if (value.is_string()) throw ArgumentError(name + ": expected a number");
@@ -79,6 +91,15 @@ std::size_t Arguments::period(const std::string& name) const {
   return argument(name, "tensor").value("period", std::size_t{0});
 }
 
+std::size_t Arguments::period_of(const Tensor& view) const {
+  for (const Json& input : problem_.at("inputs")) {
+    if (input.contains("offset") && block_ + input.at("offset").get<std::size_t>() == view.data) {
+      return input.at("period");
+    }
+  }
+  return 0;
+}
+
 bool Arguments::is_constant(const std::string& name) const {
   return argument(name, "input").at("constant");
 }
@@ -91,8 +112,9 @@ double bytes_of(const std::optional<Tensor>& tensor) {
 }
 
 const Operator* find_operator(std::string_view definition) {
-  for (const auto find : {find_gdn, find_gdn_layer, find_gdn_verify, find_gemm, find_grouped,
-                          find_moe, find_moe_layer, find_quantize}) {
+  for (const auto find :
+       {find_attention, find_gdn, find_gdn_layer, find_gdn_verify, find_gemm, find_grouped,
+        find_merge, find_moe, find_moe_layer, find_quantize, find_rope}) {
     if (const Operator* found = find(definition)) return found;
   }
   return nullptr;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <string>
@@ -27,12 +28,17 @@ class Arguments {
   /// can take. An optional argument that the workload leaves out gives no tensor, or 0.
   [[nodiscard]] std::optional<Tensor> find(const std::string& name) const;
   [[nodiscard]] Tensor tensor(const std::string& name) const;
+  /// A tensor that must have this shape, where -1 is any size.
+  [[nodiscard]] Tensor shaped(const std::string& name,
+                              std::initializer_list<std::int64_t> shape) const;
   [[nodiscard]] double scalar(const std::string& name) const;
   /// A scalar that must be from 0 to `most`.
   [[nodiscard]] int count(const std::string& name, int most = 1 << 30) const;
   [[nodiscard]] bool is_constant(const std::string& name) const;
   /// In bytes, or 0. Host memory holds only the first period of a tensor that has one.
   [[nodiscard]] std::size_t period(const std::string& name) const;
+  /// The same of the input that starts where this view does.
+  [[nodiscard]] std::size_t period_of(const Tensor& view) const;
 
  private:
   [[nodiscard]] const Json* look_up(const std::string& name) const;
@@ -77,6 +83,8 @@ struct Operator {
   double (*bound)(const Hardware*, Backend) = nullptr;
   Cost quick_limit = kQuickLimit;
   std::span<const std::string_view> cost_reads = {};  ///< float inputs, such as a router's
+  /// An output that the library computes in fp32, even where it has 16-bit products.
+  std::string_view fp32_output = {};
 };
 
 /// Null for a definition that the library does not implement.

@@ -38,10 +38,15 @@ class Values {
 
   template <typename Predicate>
   [[nodiscard]] std::optional<std::int64_t> find(Predicate predicate) const {
+    return find_index([&](std::int64_t i) { return predicate((*this)[i]); });
+  }
+
+  template <typename Predicate>
+  [[nodiscard]] std::optional<std::int64_t> find_index(Predicate predicate) const {
     std::int64_t first = array_.count;
 #pragma omp parallel for schedule(static) reduction(min : first)
     for (std::int64_t i = 0; i < array_.count; ++i) {
-      if (predicate((*this)[i])) first = std::min(first, i);
+      if (predicate(i)) first = std::min(first, i);
     }
     return first == array_.count ? std::nullopt : std::optional(first);
   }

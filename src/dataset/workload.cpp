@@ -32,6 +32,23 @@ Offsets parse_offsets(const Field& lengths, const TensorSpec& spec) {
   return offsets;
 }
 
+Offsets parse_lengths(const Field& lengths, const TensorSpec& spec) {
+  if (spec.dtype != "int32" && spec.dtype != "int64") {
+    lengths.fail("lengths need int32 or int64, got " + spec.dtype);
+  }
+  std::vector<std::int64_t> values;
+  for (const Field& length : lengths.elements()) {
+    if (length.count() > std::numeric_limits<std::int32_t>::max())
+      length.expected("less than 2^31");
+    values.push_back(length.count());
+  }
+  if (spec.shape != Shape{std::ssize(values)}) {
+    lengths.fail("gives " + std::to_string(values.size()) +
+                 " lengths, but the axes give the shape " + Json(spec.shape).dump());
+  }
+  return {std::move(values)};
+}
+
 /// Run i is so many rows of i, and then -1 up to a multiple of the alignment.
 Offsets parse_runs(const Field& recipe, const TensorSpec& spec) {
   constexpr std::int64_t kMaxRows = 1 << 22;
@@ -262,6 +279,8 @@ class Reader {
       input["type"].expected("scalar, since the definition gives no shape");
     } else if (fill == "offsets") {
       spec.source = parse_offsets((*recipe)["lengths"], spec);
+    } else if (fill == "lengths") {
+      spec.source = parse_lengths((*recipe)["lengths"], spec);
     } else if (fill == "runs") {
       spec.source = parse_runs(*recipe, spec);
     } else if (recipe) {

@@ -20,7 +20,8 @@ namespace dropforge::dataset {
 
 using Axes = std::map<std::string, std::int64_t>;
 
-/// Integers that follow from lengths: their running sum from 0, or the run that each row is in.
+/// Integers that follow from lengths: themselves, their running sum from 0, or the run that each
+/// row is in.
 struct Offsets {
   std::vector<std::int64_t> values;
 };

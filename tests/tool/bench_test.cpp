@@ -261,7 +261,7 @@ TEST(Floor, MatchesTheFiguresThatTheTargetsWereSetWith) {
       ++jobs;
     }
   }
-  EXPECT_EQ(jobs, 67);
+  EXPECT_EQ(jobs, 83);
 }
 
 TEST(Peaks, AllowForWhatStaysInTheCache) {

@@ -50,7 +50,7 @@ def scope_of(name):
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_the_judge_passes_the_library(device):
-    report = Arena(DATASET, device).judge("--tag", "quick", *ONCE)
+    report = Arena(DATASET, device).judge("--tag", "quick", "--definition", ",".join(SLIPS), *ONCE)
     assert (report["passed"], report["accepted"]) == (16, True), report
 
 

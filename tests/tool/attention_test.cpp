@@ -1,0 +1,63 @@
+// What the judge samples of attention, and what it finds outside its samples.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "bench/attention_reference.h"
+#include "drawn.h"
+
+namespace dropforge::bench {
+namespace {
+
+/// A tensor whose elements are all that one.
+Tensor all_of(float& value, std::initializer_list<std::int64_t> shape) {
+  Tensor t = Tensor::contiguous(&value, DType::kFloat32, shape);
+  t.strides = {};
+  return t;
+}
+
+TEST(AttentionSamples, HaveEveryRequestsEndsAndEveryEmptyRow) {
+  float one = 1;
+  const attention::Args args{.q = all_of(one, {40, 2000, 1, 128}),
+                             .k = all_of(one, {40, 1990, 1, 128}),
+                             .v = all_of(one, {40, 1990, 1, 128}),
+                             .scale = 1,
+                             .window = {.left = 3, .right = 0}};
+  const Reference reference = sample_attention(
+      args, [](const Tensor&) { return 0; }, "out", 0);
+  EXPECT_LT(8 * reference.groups_checked, reference.groups_in_all);
+  std::set<std::string> labels;
+  for (const Group& group : reference.groups.at("out")) {
+    labels.insert(group.label);
+    EXPECT_NEAR(group.values.at(127), group.first / 128 % 2000 < 10 ? 0 : 1, 1e-12) << group.label;
+  }
+  for (int request = 0; request < 40; ++request) {
+    for (const int token : {0, 5, 9, 1999}) {
+      EXPECT_TRUE(labels.contains("request " + std::to_string(request) + ", token " +
+                                  std::to_string(token) + ", head 0"));
+    }
+  }
+}
+
+TEST(AttentionSamples, AllowMinusInfinityOnlyWhereOneHasIt) {
+  Drawn drawn("attn-mla-small");
+  const Layout& layout = drawn.layout();
+  std::vector<std::byte> block(layout.bytes());
+  auto* const lse = reinterpret_cast<float*>(&block[layout.find("lse")->offset]);
+  const Reference reference{.groups = {{"lse", group_samples({{3, 0}, {40, -INFINITY}})}}};
+  const auto faults = [&] {
+    return compare(layout, block.data(), block.data(), reference, {{{"lse", 1e-5}}}).faults;
+  };
+  EXPECT_EQ(faults().size(), 1);
+  lse[40] = -INFINITY;
+  EXPECT_TRUE(faults().empty());
+  lse[41] = -INFINITY;
+  EXPECT_TRUE(faults().at(0).ends_with("[1, 0, 9], which is unwritten or not finite"));
+}
+
+}  // namespace
+}  // namespace dropforge::bench
