@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 OURS = "dropforge"
 PEERS = {"fla": "FLA", "flashinfer": "FlashInfer", "humming": "Humming"}
 PEERS |= {"cublas-fp8": "cuBLAS FP8", "cublas-decoded": "cuBLAS, decoded", "pytorch": "PyTorch"}
+PEERS |= {"cudnn": "cuDNN"}
 OTHER_PATHS = {"dropforge-python": "Ours from Python", "dropforge-general": "Ours, general kernels"}
 VARIANTS = {OURS: "Ours", "fla": "With FLA", "stock": "Stock"}
 STAGES = {
@@ -36,11 +37,12 @@ page. A peer's time is that of its fastest variant.
 ## Method
 
 On a GPU, a CUDA graph holds one call for each of 2 to 128 copies of the tensors, which exceed an
-H200's L2 if each takes 0.5 MB or more. A call that reads 256 MiB or more of a bank of experts is
-made twice on one copy. The time is the median of 11 replays over the number of calls, and covers
-every launch that a call needs. Our launches are programmatic dependents, so in this graph a call
-sets itself up while the one before it ends; behind a kernel that does not allow that, it takes a
-little longer. On a CPU the time is the median of 11 calls on one set of inputs.
+H200's L2 if each takes 0.5 MB or more. A call that reads 256 MiB or more of a bank of experts or
+of attention's tensors is made twice on one copy. The time is the median of 11 replays over the
+number of calls, and covers every launch that a call needs. Our launches are programmatic
+dependents, so in this graph a call sets itself up while the one before it ends; behind a kernel
+that does not allow that, it takes a little longer. On a CPU the time is the median of 11 calls on
+one set of inputs.
 
 The error is the worst relative L2 of any checked head, outputs and states, against the fp64
 reference. [bench.md](bench.md) gives the bounds, the sampling, and the counts of bytes and FLOP
@@ -59,6 +61,11 @@ experts with top-6, N = 4608 and K = 5120; `e256` a layer of 256 with top-6, H =
 and `e32` one of 32 with top-8, H = 7168 and I = 2048. Routing is uniform unless `skewed`, and the
 floor counts only the experts that are chosen. A grouped product leaves out sorting the choices, and
 a layer starts from the router's logits.
+
+Attention rows are bf16, with pages in a seeded random order. `h32-8` is 32 query and 8 key heads,
+`d128` their size (128 unless given), and `16x4096` 16 requests of 4096 keys. `mixed` lengths are
+256 to 4096, and `rising` ones 256 to 16384 in equal steps. Targets have pages of 16, or 64 for MLA.
+cuDNN gets contiguous copies with heads before tokens, made beforehand, so its decode is unpaged.
 
 A peer with its own column ran live through the same timer, on the same kind of card: for GEMM in
 the same run, and otherwise in one of its own. Runs differ by about 2%. FlashInfer, and FLA's
