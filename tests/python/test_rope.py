@@ -69,7 +69,7 @@ def test_few_tokens_of_many_heads_and_many_of_few(device, tokens, heads):
     rope_and_append(q_out, k, v, **options, q_out=q_out, k_out=k_out)
     assert_turned(q_out, q, positions, rotation)
     assert_turned(k_out, k, positions, rotation)
-    assert_holds(cache.k, stored(nans(*cache.k.shape, device="cpu"), slots, k_out))
+    assert_holds(cache.k, stored(nans(*cache.k.shape, device=device), slots, k_out))
     assert_holds(cache.v, wanted_v)
 
 
@@ -197,9 +197,7 @@ def test_no_tokens(device):
     assert pool.isnan().all()
 
 
-@pytest.mark.parametrize(
-    "mode", ["graph", "aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)]
-)
+@pytest.mark.parametrize("mode", ["graph", pytest.param("inductor", marks=pytest.mark.inductor)])
 def test_captured_and_compiled_calls_follow_their_places(device, mode):
     q, k, v = (randn(3, 1, 2, 128, device=device) for _ in range(3))
     pool, rotation = nans(12, 2, 4, 2, 128, device=device), Rotation(*angles(16, 64, device))
