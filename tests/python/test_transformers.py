@@ -320,9 +320,9 @@ def test_generate_compiles_to_cuda_graphs():
     model = build("cuda")
     prompt = left_padded([20, 18], "cuda")
     config = transformers.CompileConfig(fullgraph=True)
-    actual = generate(
-        switched(model), *prompt, cache_implementation="static", compile_config=config
-    )
+    ours = copy.deepcopy(model)
+    assert fused.enable(ours, attention=True)
+    actual = generate(ours, *prompt, cache_implementation="static", compile_config=config)
     assert_same_generation(actual, generate(model, *prompt))
 
 

@@ -1,7 +1,8 @@
-"""Runs the Gated DeltaNet layers and expert blocks of a loaded transformers model on fused layers.
+"""Runs a loaded transformers model's Gated DeltaNet layers, experts and attention on Dropforge.
 
-Their `forward` is replaced. The state dict and the cache keep their names, shapes and values, so a
-model may be switched either way between two calls on one cache.
+The first two get another `forward`, and attention another implementation. The state dict and the
+cache keep their names, shapes and values, so a model may be switched either way between two calls
+on one cache.
 """
 
 import logging
@@ -19,7 +20,7 @@ from dropforge import gdn, gdn_layer
 from dropforge.engines import _transformers_experts as _experts
 from dropforge.engines._transformers_experts import class_name as _name
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "enable", "register_attention"]
 
 _OLDEST, _NEWEST = (5, 17), (5, 27)  # the releases whose layers and caches this follows
 _LAYERS = {
@@ -27,16 +28,24 @@ _LAYERS = {
     "transformers.models.qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5MoeGatedDeltaNet",
     "transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet",
 }
+_ATTENTION_LAYERS = {name.replace("GatedDeltaNet", "Attention") for name in _LAYERS} | {
+    "transformers.models.gpt_oss.modeling_gpt_oss.GptOssAttention"
+}
+_ATTENTION = "dropforge"
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _log = logging.getLogger(__name__)
 
 
-def enable(model: nn.Module) -> bool:
+def enable(model: nn.Module, *, attention: bool | None = None) -> bool:
     """Switches a Qwen3-Next, Qwen3.5 or gpt-oss model over, and returns whether it did.
 
     If not, it logs one warning that says why, and leaves the model as it was. It also warns if it
     switches all but the experts. A call that needs gradients still runs transformers' own code.
+
+    Args:
+        attention: Whether attention is switched too. By default it is on a Hopper card in 16 bits,
+            since elsewhere PyTorch's is faster.
     """
     layers = [module for module in model.modules() if _name(module) in _LAYERS]
     blocks = [*filter(_experts.is_block, model.modules())]
@@ -56,11 +65,23 @@ def enable(model: nn.Module) -> bool:
         if _is_switched(block):
             _, stock, packs = stock.args
         setattr(block, slot, partial(_forward_block, block, stock, _experts.prepare(block, packs)))
+    _switch_attention(model, attention)
     return True
+
+
+def register_attention() -> str:
+    """Offers Dropforge's attention to any model, and returns its `attn_implementation`."""
+    if reason := _unsupported_release():
+        raise RuntimeError(reason)
+    from dropforge.engines import _transformers_attention
+
+    _transformers_attention.register(_ATTENTION)
+    return _ATTENTION
 
 
 def disable(model: nn.Module) -> None:
     """Undoes `enable`. It does nothing to a model that was not switched."""
+    _switch_attention(model, False)
     for layer in filter(_is_switched, model.modules()):
         slot = _forward_slot(layer)
         _, stock, *packs = getattr(layer, slot).args
@@ -70,6 +91,29 @@ def disable(model: nn.Module) -> None:
             del layer.forward
         else:
             setattr(layer, slot, stock)
+
+
+def _switch_attention(model: nn.Module, wanted: bool | None) -> None:
+    """Layers share their config with what makes their masks. One of them keeps its old value."""
+    layers: list[Any] = [module for module in model.modules() if _name(module) in _ATTENTION_LAYERS]
+    if wanted is None:
+        wanted = all(map(_has_fast_attention, layers))
+    for layer in layers:
+        config = layer.config
+        if wanted and config._attn_implementation != register_attention():
+            layer._stock_attention = config._attn_implementation
+            config._attn_implementation = _ATTENTION
+        elif not wanted and hasattr(layer, "_stock_attention"):
+            if config._attn_implementation == _ATTENTION:
+                config._attn_implementation = layer._stock_attention
+            del layer._stock_attention
+
+
+def _has_fast_attention(layer: nn.Module) -> bool:
+    weights = [*layer.parameters()]
+    return any(x.dtype in (torch.bfloat16, torch.float16) for x in weights) and all(
+        x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0) for x in weights
+    )
 
 
 def _forward_slot(layer: nn.Module) -> str:
@@ -88,12 +132,18 @@ def _unsupported_model(model: nn.Module, layers: list[Any], blocks: list[Any]) -
     if not layers and not blocks:
         families = "Qwen3-Next, Qwen3.5 or gpt-oss"
         return f"{type(model).__name__} has no Gated DeltaNet layer or expert block of {families}"
-    release = version("transformers")
-    if not _OLDEST <= tuple(map(int, release.split(".")[:2])) <= _NEWEST:
-        return "transformers {} is not one of {}.{} to {}.{}".format(release, *_OLDEST, *_NEWEST)
+    if reason := _unsupported_release():
+        return reason
     if not layers:
         return _unsupported_blocks(blocks)
     return next(filter(None, map(_unsupported_layer, layers)), None)
+
+
+def _unsupported_release() -> str | None:
+    release = version("transformers")
+    if _OLDEST <= tuple(map(int, release.split(".")[:2])) <= _NEWEST:
+        return None
+    return "transformers {} is not one of {}.{} to {}.{}".format(release, *_OLDEST, *_NEWEST)
 
 
 def _unsupported_blocks(blocks: list[Any]) -> str | None:
