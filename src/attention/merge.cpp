@@ -1,7 +1,7 @@
 // The merge's entry point, and its path on the CPU.
 #include "attention/merge.h"
 
-#include <vector>
+#include <algorithm>
 
 #include "attention/cuda/kernels.h"
 #include "attention/operands.h"
@@ -21,38 +21,36 @@ MergeParams validate(const MergeArgs& args) {
     check.shape("a partial's out", partial.out, shape_of(args.out), {});
     p.lses.at(p.count++) = check_lse(check, "a partial's lse", partial.lse, args.out);
   }
+  check.range("out", width, 1, kMaxLength, " as the head size");
+  const std::int64_t tokens = std::int64_t{p.out.outer} * p.out.rows;
+  check.range("out", tokens * p.out.heads, 0, kNoBound, " tokens times heads");
+  p.rows = static_cast<int>(tokens * p.out.heads);
+  p.by_heads = Divisor(std::max(p.out.heads, 1));
+  p.by_tokens = Divisor(std::max(p.out.rows, 1));
+  p.wide = have_wide_runs(p.out) && std::ranges::all_of(p.outs, have_wide_runs<Heads>);
   return p;
 }
 
-void merge_row(const MergeParams& p, Place at, int head) {
+template <int N>
+void merge_row(const MergeParams& p, int row) {
   Total total;
-  std::vector<double> sums(p.out.width);
-  for (int i = 0; i < p.count; ++i) {
-    const Total part = p.total_of(i, at, head);
-    if (part.sum == 0) continue;
-    const auto [own, other] = total.add(part);
-    for (int c = 0; c < p.out.width; ++c)
-      sums[c] = sums[c] * own + double{other} * p.outs[i].value(at, head, c);
-  }
-  const double factor = p.ending.factor(total, head);
-  for (int c = 0; c < p.out.width; ++c)
-    p.out.set(at, head, c, static_cast<float>(sums[c] * factor));
-  p.ending.store_lse(total, at, head);
+  for (int column = 0; column < p.out.width; column += N) total = p.merge_run<N>(row, column);
+  p.store_lse(row, total);
 }
 
 }  // namespace
 
 void merge(const MergeArgs& args, Stream stream) {
   const MergeParams p = validate(args);
-  if (p.rows() == 0) return;
+  if (p.rows == 0) return;
   if (const DeviceFacts* card = card_of(args.out.device)) {
     const DeviceGuard guard(args.out.device.index);
     if constexpr (kHasCuda) cuda::launch_merge(p, *card, stream);
     return;
   }
 #pragma omp parallel for schedule(static)
-  for (std::int64_t row = 0; row < p.rows(); ++row)
-    merge_row(p, p.place_of(row), static_cast<int>(row % p.out.heads));
+  for (int row = 0; row < p.rows; ++row)
+    p.wide ? merge_row<kWideRun>(p, row) : merge_row<1>(p, row);
 }
 
 }  // namespace dropforge::attention

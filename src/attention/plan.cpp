@@ -42,18 +42,23 @@ std::optional<Width> choose_width(const Params& p) {
   return std::nullopt;
 }
 
+/// The kernels count a tensor's pieces of 16 bytes in 32 bits.
+bool suits_hopper(const Heads& t) {
+  constexpr std::int64_t kMaxBytes = (std::int64_t{1} << 36) - 16;
+  const std::int64_t last = t.index({t.outer - 1, t.rows - 1}, t.heads - 1);
+  return t.width == 0 || (t.is_in_pieces() && last < kMaxBytes / dtype_size(t.dtype));
+}
+
 bool suits_hopper(const Params& p) {
-  const bool rotary =
-      p.k_rotary.width == 0 || (p.q_rotary.is_in_pieces() && p.k_rotary.is_in_pieces());
-  return p.q.dtype != DType::kFloat32 && p.q.is_in_pieces() && p.k.is_in_pieces() &&
-         p.v.is_in_pieces() && p.out.is_in_pieces() && rotary;
+  const auto all = {&p.q, &p.k, &p.v, &p.out, &p.q_rotary, &p.k_rotary};
+  return p.q.dtype != DType::kFloat32 &&
+         std::ranges::all_of(all, [](const Heads* t) { return suits_hopper(*t); });
 }
 
 /// TMA cannot map an empty tensor, nor one that repeats itself.
 bool suits_tma(const Heads& t) {
-  constexpr std::int64_t kMaxStride = std::int64_t{1} << 38;
   const auto steps = [](int size, std::int64_t stride) {
-    return size == 1 || (size > 1 && stride > 0 && stride < kMaxStride);
+    return size == 1 || (size > 1 && stride > 0);
   };
   return t.width > 0 && steps(t.outer, t.outer_stride) && steps(t.rows, t.row_stride) &&
          steps(t.heads, t.head_stride);
@@ -91,7 +96,7 @@ std::int64_t plan_prefill(const Call& call, int sms, Plan& plan, Carver& carver)
 
 std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
   const Params& p = plan.params;
-  const Tile tile = tile_of(plan.kernel, plan.width);
+  const Tile tile = tile_of(plan.kernel, plan.width, dtype_size(p.k.dtype));
   const int rows = call.max_queries * p.group_size;
   Split& s = plan.split;
   s.rows = plan.kernel == Kernel::kLatent
@@ -104,7 +109,7 @@ std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
   const std::int64_t per_unit = ceil_div(p.requests.capacity(), tile.keys) + 1;
   const std::int64_t tiles =
       std::min(std::int64_t{p.requests.count} * s.rounds, kMaxTiles) * per_unit;
-  s.shares = static_cast<int>(std::min<std::int64_t>(sms / s.siblings, tiles));
+  s.shares = static_cast<int>(std::min<std::int64_t>({sms / s.siblings, tiles, kMaxParts}));
   plan.blocks = s.shares * s.siblings;
   const std::int64_t slots = 2 * std::int64_t{sms};
   s.parts = carver.take<Part>(slots);
@@ -138,7 +143,8 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   } else {
     plan.kernel = Kernel::kPrefill;
   }
-  plan.box = choose_box(p, plan.width, tile_of(plan.kernel, plan.width).keys);
+  plan.box =
+      choose_box(p, plan.width, tile_of(plan.kernel, plan.width, dtype_size(p.k.dtype)).keys);
 
   const int sms =
       call.max_sms > 0 ? std::min(call.max_sms, card->multiprocessors) : card->multiprocessors;

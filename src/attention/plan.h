@@ -36,14 +36,19 @@ struct Tile {
 };
 
 constexpr int kDecodeWarps = 8;
-/// A warp of the decode kernel has 16 rows, 16 keys, and up to 128 columns of the values.
+/// A warp of the decode kernel has 16 rows, and up to 128 columns of the values.
 constexpr int decode_teams(Width w) { return kDecodeWarps / ceil_div(value_columns(w), 128); }
 
-constexpr Tile tile_of(Kernel kernel, Width w) {
+constexpr Tile tile_of(Kernel kernel, Width w, int cache_bytes = 2) {
   if (kernel == Kernel::kLatent) return {64, 64};
-  if (kernel == Kernel::kDecode) return {std::min(16 * decode_teams(w), 64), 16 * decode_teams(w)};
+  if (kernel == Kernel::kDecode) {
+    return {std::min(16 * decode_teams(w), 64),
+            std::max(16 * 1024 / cache_bytes / value_columns(w), 32)};
+  }
   return {w == Width::k64 ? 192 : 128, w == Width::k256 ? 80 : 128};
 }
+
+constexpr int kMaxParts = 160;
 
 /// Part of a unit, which is a request's keys for some rows of a key head. A block has at most two
 /// that are not whole: its first, and its last.

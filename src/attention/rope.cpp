@@ -36,10 +36,21 @@ class Validator {
       check_.fail("v", "values exactly if there is a cache for them",
                   args_.v ? "only values" : "only a cache");
     }
+    count_items();
     return p_;
   }
 
  private:
+  void count_items() {
+    const auto is_wide = [](const Passage& s) { return have_wide_runs(s.in, s.out, s.cache); };
+    p_.wide = is_wide(p_.q) && is_wide(p_.k) && is_wide(p_.v) && have_wide_runs(p_.cos, p_.sin);
+    for (Passage* s : {&p_.q, &p_.k, &p_.v}) {
+      const int per_head = ceil_div(s->in.width, 2 * (p_.wide ? kWideRun : 1));
+      s->items = s->in.heads * per_head;
+      s->per_head = Divisor(std::max(per_head, 1));
+    }
+  }
+
   [[nodiscard]] Extents tokens() const { return shape_of(leader_).first(leader_.rank - 2); }
 
   void need_positions(const char* reason) const {
@@ -54,7 +65,6 @@ class Validator {
     check_.shape(name, *in, tokens(), {s.in.heads, s.in.width});
     check_.range(name, std::int64_t{s.in.heads} * s.in.width, 0, 1 << 24, " values for a token");
     if (out) s.out = check_output(check_, out_name, *out, *in, s.in.width);
-    s.per_head = Divisor(std::max((s.in.width + 1) / 2, 1));
     p_.outer = s.in.outer;
     p_.rows = s.in.rows;
   }
@@ -80,6 +90,7 @@ class Validator {
       return Heads{.data = t.data,
                    .dtype = t.dtype,
                    .rows = static_cast<int>(t.shape[0]),
+                   .width = static_cast<int>(t.shape[1]),
                    .row_stride = t.strides[0],
                    .column_stride = t.strides[1]};
     };
@@ -148,7 +159,9 @@ void rope_and_append(const RopeArgs& args, Stream stream) {
   for (std::int64_t i = 0; i < tokens; ++i) {
     const RopeParams::Token token = p.token(i);
     for (const Passage* s : {&p.q, &p.k, &p.v}) {
-      for (int item = 0; item < s->items(); ++item) p.move(*s, token, item);
+      for (int item = 0; item < s->items; ++item) {
+        p.wide ? p.move<kWideRun>(*s, token, item) : p.move<1>(*s, token, item);
+      }
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "attention/heads.h"
+#include "attention/runs.h"
 #include "core/indices.h"
 #include "core/integers.h"
 
@@ -26,10 +26,8 @@ struct Grid {
 struct Passage {
   Heads in, out, cache, scale;
   int pairs = 0;  ///< that are turned
+  int items = 0;  ///< of a token. Each is two runs: some pairs, or neighbours past the pairs.
   Divisor per_head;
-
-  /// An item is two columns: a pair, or neighbours past the pairs.
-  [[nodiscard]] constexpr int items() const { return in.heads * ((in.width + 1) / 2); }
 };
 
 struct RopeParams {
@@ -43,6 +41,7 @@ struct RopeParams {
   Grid slots;
   Grid pages;
   int table_size = 1;
+  bool wide = false;  ///< All have wide runs.
 
   struct Token {
     Place place;
@@ -61,32 +60,51 @@ struct RopeParams {
             stored_at(at.outer, slots.values.data != nullptr ? slot : position)};
   }
 
+  template <int N>
   DROPFORGE_HOST_DEVICE void move(const Passage& s, const Token& t, int item) const {
     const int head = item / s.per_head;
-    const int i = item % s.per_head;
-    const bool halves = i < s.pairs && !interleaved;
-    const int columns[2] = {halves ? i : 2 * i, halves ? i + s.pairs : 2 * i + 1};
+    const int first = item % s.per_head * N;  // pair
+    const bool halves = first < s.pairs && !interleaved;
+    const int columns[] = {halves ? first : 2 * first, halves ? first + s.pairs : 2 * first + N};
     const bool both = columns[1] < s.in.width;
-    float x[2] = {s.in.value(t.place, head, columns[0]),
-                  both ? s.in.value(t.place, head, columns[1]) : 0.0F};
-    if (i < s.pairs && t.angle >= 0) {
-      const float cosine = cos.value({0, t.angle}, 0, i);
-      const float sine = sin.value({0, t.angle}, 0, i);
-      const float a = x[0];
-      x[0] = round_to(s.in.dtype, std::fma(a, cosine, -x[1] * sine));
-      x[1] = round_to(s.in.dtype, std::fma(x[1], cosine, a * sine));
-    }
-    const bool stores = s.cache.data != nullptr && t.stored.outer != kNoPage;
-    const float scale = s.scale.value_or(1.0F, {}, 0);
+    Run<N> x[] = {load_run<N>(s.in, t.place, head, columns[0]),
+                  load_run<N>(s.in, t.place, head, both ? columns[1] : columns[0])};
+    if (first < s.pairs && t.angle >= 0) turn<N>(x, t.angle, first, s.in.dtype);
     DROPFORGE_UNROLL
-    for (int j = 0; j < 2; ++j) {
-      if (j == 1 && !both) break;
-      if (s.out.data != nullptr) s.out.set(t.place, head, columns[j], x[j]);
-      if (stores) s.cache.set(t.stored, head, columns[j], x[j] / scale);
+    for (int i = 0; i < 2; ++i) {
+      if (i == 1 && !both) break;
+      if (s.out.data != nullptr) store_run<N>(s.out, t.place, head, columns[i], x[i]);
+      if (s.cache.data == nullptr || t.stored.outer == kNoPage) continue;
+      if (s.scale.data != nullptr) {
+        const float scale = s.scale.value({}, 0);
+        DROPFORGE_UNROLL
+        for (int j = 0; j < N; ++j) x[i][j] /= scale;
+      }
+      store_run<N>(s.cache, t.stored, head, columns[i], x[i]);
     }
   }
 
  private:
+  /// Leaves them rounded to `dtype`.
+  template <int N>
+  DROPFORGE_HOST_DEVICE void turn(Run<N> (&x)[2], int angle, int first, DType dtype) const {
+    const Run<N> cosines = load_run<N>(cos, {0, angle}, 0, first);
+    const Run<N> sines = load_run<N>(sin, {0, angle}, 0, first);
+    const auto turn_pair = [&](int i, float& a, float& b) {
+      Pair y{std::fma(a, cosines[i], -b * sines[i]), std::fma(b, cosines[i], a * sines[i])};
+      if (dtype != DType::kFloat32) y = from_16_bits(to_16_bits(y, dtype), dtype);
+      a = y.low, b = y.high;
+    };
+    if (interleaved) {
+      DROPFORGE_UNROLL
+      for (int i = 0; i < N; ++i)
+        turn_pair(i, x[2 * i / N][2 * i % N], x[(2 * i + 1) / N][(2 * i + 1) % N]);
+    } else {
+      DROPFORGE_UNROLL
+      for (int i = 0; i < N; ++i) turn_pair(i, x[0][i], x[1][i]);
+    }
+  }
+
   /// `index` is a slot or a position.
   [[nodiscard]] DROPFORGE_HOST_DEVICE Place stored_at(int request, std::int64_t index) const {
     if (k.cache.data == nullptr || index < 0) return {kNoPage};

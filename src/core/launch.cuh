@@ -22,6 +22,11 @@ __device__ __forceinline__ void await_previous_kernel() {
 #endif
 }
 
+/// For after that wait, in a thread that has read global memory before it: empties the L1.
+__device__ __forceinline__ void forget_stale_reads() {
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+}
+
 /// Asks the L2 for a line. This is safe before await_previous_kernel, since the L2 is coherent.
 __device__ __forceinline__ void hint_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -33,7 +33,7 @@ TEST(AttentionPlan, TheGeneralKernelTakesTheRest) {
 }
 
 TEST(AttentionPlan, TmaTakesAsMuchOfAPageAsItCan) {
-  for (const auto& [page, box] : {std::pair{1, 0}, {12, 0}, {16, 16}, {48, 16}, {256, 128}}) {
+  for (const auto& [page, box] : {std::pair{1, 0}, {12, 0}, {16, 16}, {48, 16}, {256, 64}}) {
     EXPECT_EQ(plan_for({.cache = Cache::kPageTable, .page = page}).box, box) << page;
   }
 }

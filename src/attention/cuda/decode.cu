@@ -1,7 +1,7 @@
 // Attention for a few rows to a key head, which is bound by reading the cache.
 //
 //   warps 0 to 7   in teams: each has 16 rows, its own slices of the keys, and its own softmax
-//   warps 8 to 10  fill a ring of stages, in turn
+//   warps 8 to 11  fill a ring of stages, in turn
 //
 // A team is one warp for each 128 columns of the values. Its warps each score their own columns of
 // a slice and add up the scores, so none holds more than 64 sums. Teams meet only when a piece
@@ -13,14 +13,14 @@
 #include "attention/cuda/shares.cuh"
 #include "attention/cuda/slices.cuh"
 #include "attention/cuda/softmax.cuh"
-#include "sm90/wgmma.cuh"
 
 namespace dropforge::attention::cuda {
 namespace {
 
-constexpr int kLoaders = 3;
+constexpr int kLoaders = 4;
 constexpr int kConsumers = kDecodeWarps * kWarpSize;
 constexpr int kThreads = kConsumers + kLoaders * kWarpSize;
+constexpr int kHintedTiles = 4;
 constexpr int kConsumerBarrier = 1;
 constexpr int kTeamBarrier = 2;  ///< and the next three
 
@@ -30,16 +30,16 @@ struct Config {
 
   static constexpr bool kLatent = kWidth == Width::kLatent;
   static constexpr int kBytes = kIsFp8 ? 1 : 2;
-  static constexpr int kKeys = tile_of(Kernel::kDecode, kWidth).keys;
+  static constexpr int kKeys = tile_of(Kernel::kDecode, kWidth, kBytes).keys;
+  static constexpr int kValueColumns = value_columns(kWidth);
   static constexpr int kTeams = decode_teams(kWidth);
   static constexpr int kTeamSize = kDecodeWarps / kTeams;
-  static constexpr int kColumns = value_columns(kWidth) / kTeamSize;
   /// A stage has the keys and then the values, or the latent and then its rotary columns.
   static constexpr int kFirstChunks = value_columns(kWidth) * kBytes / kChunkBytes;
   static constexpr int kSecondChunks = kLatent ? 1 : kFirstChunks;
 
   using Stage = sm90::Rows<kKeys>[kFirstChunks + kSecondChunks];
-  using Products = Slices<Element, kIsFp8, key_columns(kWidth) / kTeamSize / 16, kColumns>;
+  using Products = Slices<Element, kIsFp8, key_columns(kWidth), kValueColumns, kTeamSize>;
 
   static constexpr uint32_t kDepth = 192 * 1024 / sizeof(Stage);
   static_assert(kDepth >= kLoaders, "or a loader could be lapped");
@@ -49,9 +49,12 @@ template <class C>
 struct Shared {
   typename C::Stage stages[C::kDepth];
   union {
-    float4 scores[2][kDecodeWarps][2][kWarpSize];  ///< each warp's share, for every other slice
-    float4 sums[kDecodeWarps / 2][C::kColumns / 8 + 1][kWarpSize];  ///< with two Totals last
+    float4 scores[2][kDecodeWarps][kSlice / 8]
+                 [kWarpSize];  ///< each warp's share, for every other slice
+    /// Half of each team's rows, when a piece ends. The padding spreads them over the banks.
+    float sums[C::kTeams][8][C::kValueColumns + 8];
   };
+  Total totals[C::kTeams][8];
   sm90::Signal<C::kDepth> loaded;
   sm90::Signal<C::kDepth> released;
   Share<C::kKeys, kThreads> share;
@@ -88,88 +91,100 @@ class Consumer {
       : args_(args), shared_(shared), warp_(warp), lane_(lane), bands_(args.split.rows / 16) {}
 
   __device__ __forceinline__ void run(const Piece& piece) {
-    // Teams go to the bands of 16 rows first. Those that have the same band share out the slices.
-    const int team = warp_ / C::kTeamSize;
-    const int part = warp_ % C::kTeamSize;
-    const int row = (team & (bands_ - 1)) * 16 + lane_ / 4;
-    const typename C::Products products(args_.p, piece.request, piece.kv_head,
-                                        piece.first_row + row, part, lane_);
-    Softmax softmax(args_.p, piece.request, piece.kv_head, piece.first_row + row, lane_);
-    Sums sums = {};
+    // Teams go to the bands of 16 rows first. Those that have the same band take slices in turn.
+    const int row = piece.first_row + (team() & (bands_ - 1)) * 16 + lane_ / 4;
+    const int peers = C::kTeams >> (__ffs(bands_) - 1);
+    Products products(args_.p, piece.request, piece.kv_head, row, warp_ % C::kTeamSize, lane_);
+    Softmax softmax(args_.p, piece.request, piece.kv_head, row, lane_);
+    int key = (team() >> (__ffs(bands_) - 1)) * kSlice;
 #pragma unroll 1
-    for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, ++turn_) {
+    for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, ++turn_, key -= C::kKeys) {
       auto& stage = shared_.stages[turn_ % C::kDepth];
       shared_.loaded.wait(turn_);
 #pragma unroll 1
-      for (int i = 0; i < bands_; ++i) {
-        const int key = ((team & -bands_) + i) * kSlice;
-        float scores[8];
+      for (; key < C::kKeys; key += peers * kSlice) {
+        float scores[kSlice / 2];
         products.score(scores, stage, key);
         if constexpr (C::kTeamSize > 1) add_up(scores);
-        rescale(softmax.absorb(scores, tile * C::kKeys + key), sums);
-        uint32_t weights[4];
-        sm90::to_operand<Element>(scores, weights);
-        products.add_values(sums, weights, stage + (C::kLatent ? 0 : C::kFirstChunks), key);
+        const float2 factors = softmax.absorb(scores, tile * C::kKeys + key);
+        products.add_values(scores, factors, stage + (C::kLatent ? 0 : C::kFirstChunks), key);
       }
-      sm90::publish_tiles();  // The arrival must not pass the loads.
       shared_.released.arrive(turn_);
     }
-    Total totals[] = {softmax.total(0), softmax.total(1)};
-    join_teams(sums, totals, piece.first_row + row < args_.p.rows(piece.request));
-    if (team >= bands_) return;
-    with_results<Element>(
-        args_, piece, row, totals, part == 0 && lane_ % 4 == 0, [&](const auto& results) {
-          results.template store<C::Products::kOrder>(sums, part * C::kColumns, lane_);
-        });
+    finish<0>(piece, products, softmax, peers);
+    if (args_.p.rows(piece.request) > piece.first_row + 8)
+      finish<1>(piece, products, softmax, peers);
+    if constexpr (C::kTeamSize > 1) meet();
   }
 
  private:
-  using Element = typename C::Element;
-  using Sums = float[C::kColumns / 2];
+  using Products = typename C::Products;
+
+  __device__ int team() const { return warp_ / C::kTeamSize; }
+  static __device__ void meet() { sync_threads<kConsumers>(kConsumerBarrier); }
 
   /// Over the team, in one order for all its warps.
-  __device__ __forceinline__ void add_up(float (&scores)[8]) {
+  __device__ __forceinline__ void add_up(float (&scores)[kSlice / 2]) {
+    constexpr int kFours = kSlice / 8;
     auto& shares = shared_.scores[slices_++ % 2];
-    shares[warp_][0][lane_] = {scores[0], scores[1], scores[2], scores[3]};
-    shares[warp_][1][lane_] = {scores[4], scores[5], scores[6], scores[7]};
-    sync_threads<C::kTeamSize * kWarpSize>(kTeamBarrier + warp_ / C::kTeamSize);
 #pragma unroll
-    for (int i = 0; i < 2 * C::kTeamSize; ++i) {
+    for (int i = 0; i < kFours; ++i) {
+      shares[warp_][i][lane_] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2],
+                                 scores[4 * i + 3]};
+    }
+    sync_threads<C::kTeamSize * kWarpSize>(kTeamBarrier + team());
+#pragma unroll
+    for (int i = 0; i < kFours * C::kTeamSize; ++i) {
       const auto four = std::bit_cast<std::array<float, 4>>(
-          shares[(warp_ & -C::kTeamSize) + i / 2][i % 2][lane_]);
+          shares[team() * C::kTeamSize + i / kFours][i % kFours][lane_]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        scores[i % 2 * 4 + j] = four[j] + (i < 2 ? 0.0F : scores[i % 2 * 4 + j]);
+      for (int j = 0; j < 4; ++j) {
+        float& score = scores[i % kFours * 4 + j];
+        score = i < kFours ? four[j] : score + four[j];
+      }
     }
   }
 
-  /// Halves the teams until each band has one. Threads whose rows do not exist take no part.
-  __device__ __forceinline__ void join_teams(Sums& sums, Total (&totals)[2], bool exists) const {
-    constexpr int kFours = C::kColumns / 8;
-    sync_threads<kConsumers>(kConsumerBarrier);
+  /// The upper or the lower eight rows of each band. Each warp then joins one of them.
+  template <int kHalf>
+  __device__ __forceinline__ void finish(const Piece& piece, const Products& products,
+                                         const Softmax& softmax, int peers) const {
+    const Total total = softmax.total(kHalf);
+    meet();
+    products.template spill<kHalf>(shared_.sums[team()][lane_ / 4]);
+    if (warp_ % C::kTeamSize == 0 && lane_ % 4 == 0) shared_.totals[team()][lane_ / 4] = total;
+    meet();
+    join_rows(piece, 8 * kHalf + warp_, peers);
+  }
+
+  __device__ __forceinline__ void join_rows(const Piece& piece, int first, int peers) const {
+    constexpr int kRuns = ceil_div(C::kValueColumns, 4 * kWarpSize);
+    const int rows = min(args_.p.rows(piece.request) - piece.first_row, 16 * bands_);
 #pragma unroll 1
-    for (int half = kDecodeWarps / 2; half >= bands_ * C::kTeamSize; half /= 2) {
-      auto& fours = shared_.sums[warp_ & (half - 1)];
-      if (exists && (warp_ & -half) == half) {
+    for (int row = first, band = 0; row < rows; row += 16, ++band) {
+      const int peer = lane_ % C::kTeams;
+      const Total own = peer < peers ? shared_.totals[peer * bands_ + band][warp_] : Total{};
+      const float peak = lane_max<1, C::kTeams>(own.peak);
+      const float share = share_of(own, peak);
+      const Total total{peak, lane_sum<1, C::kTeams>(share * own.sum)};
+      float4 sums[kRuns] = {};
 #pragma unroll
-        for (int i = 0; i < kFours; ++i)
-          fours[i][lane_] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-        fours[kFours][lane_] = {totals[0].peak, totals[0].sum, totals[1].peak, totals[1].sum};
-      }
-      sync_threads<kConsumers>(kConsumerBarrier);
-      if (exists && warp_ < half) {
-        const float4 other = fours[kFours][lane_];
-        const Total::Shares shares[] = {totals[0].add({other.x, other.y}),
-                                        totals[1].add({other.z, other.w})};
+      for (int i = 0; i < C::kTeams; ++i) {
+        const float by = __shfl_sync(kAllLanes, share, i);
+        const auto* from =
+            reinterpret_cast<const float4*>(shared_.sums[min(i, peers - 1) * bands_ + band][warp_]);
 #pragma unroll
-        for (int i = 0; i < kFours; ++i) {
-          const auto four = std::bit_cast<std::array<float, 4>>(fours[i][lane_]);
-#pragma unroll
-          for (int j = 0; j < 4; ++j)
-            sums[4 * i + j] = sums[4 * i + j] * shares[j / 2].own + four[j] * shares[j / 2].other;
+        for (int j = 0; j < kRuns; ++j) {
+          const float4 x = from[(j * kWarpSize + lane_) % (C::kValueColumns / 4)];
+          float4& y = sums[j];
+          y = {fmaf(by, x.x, y.x), fmaf(by, x.y, y.y), fmaf(by, x.z, y.z), fmaf(by, x.w, y.w)};
         }
       }
-      sync_threads<kConsumers>(kConsumerBarrier);
+      with_rows<typename C::Element>(args_, piece, [&](auto make) {
+        const auto to = make(row, total, lane_ == 0);
+#pragma unroll
+        for (int j = 0; j < kRuns; ++j) to.store(4 * (j * kWarpSize + lane_), sums[j]);
+      });
     }
   }
 
@@ -192,14 +207,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.loaded.init(lane, kLoadArrivals);
     shared.released.init(lane, kConsumers);
   }
-  if (threadIdx.x == kConsumers && args.box != 0)
-    sm90::hint_map(args.keys.map), sm90::hint_map(args.second.map);
   __syncwarp();
   sm90::publish_tiles();
-  await_previous_kernel();
-  shared.share.find(args);
+  shared.share.template open<kHintedTiles>(args, [&](const Request& r, int kv_head, int tile) {
+    const KeyTile<C::kKeys, C::kBytes> keys(args, r, kv_head, tile, lane);
+    keys.template hint<C::kFirstChunks>(args.keys);
+    keys.template hint<C::kSecondChunks>(args.second);
+  });
 
-  if (warp >= kDecodeWarps) return load_stages(args, shared, warp - kDecodeWarps, lane);
+  if (warp >= kDecodeWarps) {
+    sm90::give_up_registers<72>();
+    return load_stages(args, shared, warp - kDecodeWarps, lane);
+  }
+  sm90::take_registers<216>();
   Consumer<C> consumer(args, shared, warp, lane);
   shared.share.for_each_piece(args, false, [&](const Piece& piece) { consumer.run(piece); });
 }

@@ -2,7 +2,8 @@
 // results, so every block reads as much as one part holds, however the keys fell.
 
 #include "attention/cuda/arguments.cuh"
-#include "core/warp.cuh"
+#include "attention/cuda/results.cuh"
+#include "attention/cuda/softmax.cuh"
 
 namespace dropforge::attention::cuda {
 namespace {
@@ -10,27 +11,9 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kRun = 8;       ///< an item's neighbouring columns
 constexpr int kInFlight = 5;  ///< parts that a thread loads at once
+static_assert(kMaxParts <= kInFlight * kWarpSize);
 
 using Run = Vector<float, kRun>;
-
-struct Sums {
-  Total total;
-  Run values{};
-
-  __device__ __forceinline__ void add(const Sums& other) {
-    const auto [own, theirs] = total.add(other.total);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values.at[i] = values.at[i] * own + other.values.at[i] * theirs;
-  }
-
-  __device__ __forceinline__ Sums of_lane_apart(int bit) const {
-    const auto swap = [&](float x) { return __shfl_xor_sync(kAllLanes, x, bit); };
-    Sums other{{swap(total.peak), swap(total.sum)}};
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) other.values.at[i] = swap(values.at[i]);
-    return other;
-  }
-};
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
@@ -44,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first = (blockIdx.x / 2 - part.first_block) / split.siblings * each;
   const int end = min(first + each, items);
   // Neighbouring lanes share an item's parts.
-  const int lane_bits = min(32 - __clz((part.parts - 1) / kInFlight), 5);
+  const int lane_bits = 32 - __clz((part.parts - 1) / kInFlight);
   const int lanes = 1 << lane_bits;
 
   for (int base = first + (threadIdx.x / kWarpSize * kWarpSize >> lane_bits); base < end;
@@ -52,34 +35,42 @@ __global__ void __launch_bounds__(kThreads)
     const int item = base + (threadIdx.x % kWarpSize >> lane_bits);
     const int row = min(item, end - 1) / runs;
     const int column = min(item, end - 1) % runs * kRun;
-    Sums sums;
-    for (int i = threadIdx.x % lanes; i < part.parts; i += kInFlight * lanes) {
-      Sums loaded[kInFlight];
+    Total totals[kInFlight];
+    Run values[kInFlight] = {};
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const int n = i + j * lanes;
-        if (n >= part.parts) continue;
-        const int at =
-            (2 * (part.first_block + n * split.siblings) + (n == 0 ? 1 : 0)) * split.rows + row;
-        loaded[j] = {split.totals[at],
-                     reinterpret_cast<const Run&>(split.sums[int64_t{at} * p.v.width + column])};
-      }
-#pragma unroll
-      for (const Sums& other : loaded) sums.add(other);
+    for (int i = 0; i < kInFlight; ++i) {
+      const int n = (threadIdx.x & (lanes - 1)) + i * lanes;
+      const int at =
+          (2 * (part.first_block + n * split.siblings) + (n == 0 ? 1 : 0)) * split.rows + row;
+      if (n >= part.parts) continue;
+      totals[i] = split.totals[at];
+      values[i] = reinterpret_cast<const Run&>(split.sums[int64_t{at} * p.v.width + column]);
     }
-    for (int bit = 1; bit < lanes; bit *= 2) sums.add(sums.of_lane_apart(bit));
-    if (item >= end || threadIdx.x % lanes != 0) continue;
+    float peak = -kInfinity;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) peak = fmaxf(peak, totals[i].peak);
+#pragma unroll 1
+    for (int bit = 1; bit < lanes; bit *= 2)
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, bit));
 
-    const Query query = p.query(part.request, part.kv_head, part.first_row + row);
-    const float factor =
-        p.ending.factor(sums.total, query.head) * p.value_scale(part.request, part.kv_head);
-    const auto two = [&](int i) {
-      return pack<Element>(sums.values.at[i] * factor, sums.values.at[i + 1] * factor);
-    };
-    reinterpret_cast<uint4&>(
-        static_cast<Element*>(p.out.data)[p.out.index(query.place, query.head, column)]) = {
-        two(0), two(2), two(4), two(6)};
-    if (column == 0) p.ending.store_lse(sums.total, query.place, query.head);
+    float sums[kRun + 1] = {};  // with that of the weights last
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float share = share_of(totals[i], peak);
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) sums[j] += share * values[i].at[j];
+      sums[kRun] += share * totals[i].sum;
+    }
+#pragma unroll 1
+    for (int bit = 1; bit < lanes; bit *= 2) {
+#pragma unroll
+      for (int j = 0; j <= kRun; ++j) sums[j] += __shfl_xor_sync(kAllLanes, sums[j], bit);
+    }
+    if (item >= end || (threadIdx.x & (lanes - 1)) != 0) continue;
+    const FinalRow<Element> out(p, part.request, part.kv_head, part.first_row + row,
+                                {peak, sums[kRun]}, column == 0);
+    out.store(column, {sums[0], sums[1], sums[2], sums[3]});
+    out.store(column + 4, {sums[4], sums[5], sums[6], sums[7]});
   }
 }
 

@@ -3,8 +3,8 @@
 //
 //   warpgroup 0   scores a stage, takes the softmax, hands the weights over, and adds its values
 //   warpgroup 1   adds its values. A thread's weights are those of its twin, so they need no layout
-//   warp 8        gathers the queries
-//   warps 9, 10   have a stage each
+//   warps 8, 9    have a stage each
+//   warps 10, 11  gather the queries
 
 #include "attention/cuda/products.cuh"
 #include "attention/cuda/shares.cuh"
@@ -36,7 +36,7 @@ struct Shared {
   Share<kKeys, kThreads> share;
 
   __device__ void init(int lane) {
-    q_loaded.init(lane, kWarpSize);
+    q_loaded.init(lane, kRows);
     q_released.init(lane, kWarpgroupSize);
     loaded.init(lane, kLoadArrivals);
     released.init(lane, 2 * kWarpgroupSize);
@@ -45,17 +45,24 @@ struct Shared {
   }
 };
 
-__device__ __forceinline__ void load_queries(const Arguments& args, Shared& shared, int lane) {
+__device__ __forceinline__ void load_queries(const Arguments& args, Shared& shared, int half,
+                                             int lane) {
   const Params& p = args.p;
+  const Range rows{half * kWarpSize, (half + 1) * kWarpSize};
   uint32_t n = 0;
-  shared.share.for_each_piece(args, lane == 0, [&](const Piece& piece) {
+  shared.share.for_each_piece(args, half == 0 && lane == 0, [&](const Piece& piece) {
     shared.q_released.wait_lap_before(n);
-    gather_queries<kLatentChunks>(shared.q, p, p.q, piece.request, piece.kv_head, piece.first_row,
-                                  lane);
-    gather_queries<1>(shared.q + kLatentChunks, p, p.q_rotary, piece.request, piece.kv_head,
+    gather_queries<kLatentChunks>(shared.q, rows, p, p.q, piece.request, piece.kv_head,
+                                  piece.first_row, lane);
+    gather_queries<1>(shared.q + kLatentChunks, rows, p, p.q_rotary, piece.request, piece.kv_head,
                       piece.first_row, lane);
     shared.q_loaded.arrive_after_gathers(n++);
   });
+}
+
+__device__ __forceinline__ void hint(const Arguments& args, const KeyTile<kKeys>& keys) {
+  keys.hint<kLatentChunks>(args.keys);
+  keys.hint<1>(args.second);
 }
 
 /// With only two stages a load has little time, so its lines are asked for a turn ahead.
@@ -68,7 +75,7 @@ __device__ __forceinline__ void load_stages(const Arguments& args, Shared& share
     for (; skip < piece.tiles.size(); skip += kDepth, turn += kDepth) {
       const KeyTile<kKeys> keys(args, piece.request, piece.kv_head, piece.tiles.begin + skip, lane);
       auto& stage = shared.stages[turn % kDepth];
-      if (turn >= kDepth) keys.hint<kLatentChunks>(args.keys), keys.hint<1>(args.second);
+      if (turn >= kDepth) hint(args, keys);
       shared.released.wait_lap_before(turn);
       keys.fill(shared.loaded, turn, sizeof(stage), [&](uint64_t* barrier) {
         keys.load<kLatentChunks>(stage, args.keys, args.p.k, barrier, sm90::Reuse::kLikely);
@@ -164,8 +171,12 @@ class Consumer {
 
   __device__ __forceinline__ void store(const Piece& piece, const ValueSums<kColumns>& sums,
                                         const Total (&totals)[2], int first_column) const {
-    with_results<Element>(args_, piece, row(), totals, first_column == 0 && lane() % 4 == 0,
-                          [&](const auto& results) { sums.store(results, first_column, lane()); });
+    const bool leads = first_column == 0 && lane() % 4 == 0;
+    with_rows<Element>(args_, piece, [&](auto make) {
+      const decltype(make(0, {}, leads)) rows[] = {make(row(), totals[0], leads),
+                                                   make(row() + 8, totals[1], leads)};
+      sums.store(rows, first_column, lane());
+    });
   }
 
   const Arguments& args_;
@@ -185,8 +196,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp == 0) shared.init(lane);
   __syncwarp();
   sm90::publish_tiles();
-  await_previous_kernel();
-  shared.share.find(args);
+  shared.share.open<kDepth>(args, [&](const Request& r, int kv_head, int tile) {
+    hint(args, KeyTile<kKeys>(args, r, kv_head, tile, lane));
+  });
 
   const int role = warp - 2 * kWarpgroupSize / kWarpSize;
   if (role < 0) {
@@ -200,8 +212,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                                        [&](const Piece& piece) { consumer.follow(piece); });
   }
   sm90::give_up_registers<56>();
-  if (role == 0) return load_queries(args, shared, lane);
-  if (role <= kDepth) load_stages(args, shared, role - 1, lane);
+  role < kDepth ? load_stages(args, shared, role, lane)
+                : load_queries(args, shared, role - kDepth, lane);
 }
 
 }  // namespace

@@ -16,36 +16,46 @@ constexpr int kChunkBytes = 128;
 /// What a Signal counts for a stage that one warp fills.
 constexpr int kLoadArrivals = 1 + kWarpSize;
 
-/// Copies 32 rows from `first` on. Each lane names one by its address, or by null for zeros.
-template <int kChunks, int kRows>
-__device__ __forceinline__ void gather_rows(sm90::Rows<kRows>* to, int first, const char* own,
-                                            int bytes, int lane) {
+/// Copies 32 rows from `first` on. Each lane names one by its place in `from`, or asks for zeros.
+template <int kChunks, int kElementBytes, int kRows>
+__device__ __forceinline__ void gather_rows(sm90::Rows<kRows>* to, int first, const Heads& from,
+                                            Place at, int head, int lane) {
+  constexpr uint32_t kZeros = ~0U;
+  constexpr int kAtOnce = 4;
+  const uint32_t own =
+      at.outer == kNoPage ? kZeros : uint64_t(from.index(at, head)) / (16 / kElementBytes);
   const int piece = lane % 8;
-#pragma unroll 2
-  for (int i = lane / 8; i - lane / 8 < min(kWarpSize, kRows - first); i += 4) {
-    const auto* row =
-        reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), i));
-    const int left = row == nullptr ? 0 : bytes - 16 * piece;
+  const int bytes_left = kElementBytes * from.width - 16 * piece;
+  const uint4* start = static_cast<const uint4*>(from.data) + piece;
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      sm90::gather(to[c].piece(first + i, piece), row + 16 * piece + c * kChunkBytes,
-                   left <= c * kChunkBytes);
+  for (int base = 0; base < kWarpSize; base += 4 * kAtOnce) {
+    if (kRows % kWarpSize != 0 && first + base >= kRows) break;
+    uint32_t rows[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      rows[i] = __shfl_sync(kAllLanes, own, base + 4 * i + lane / 8);
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kChunks; ++i) {
+      const int row = i / kChunks;
+      const int chunk = i % kChunks;
+      uint4* target = &to[chunk].piece(4 * row + lane / 8, piece) + 8 * (first + base);
+      sm90::gather(*target, start + rows[row] + 8 * chunk,
+                   rows[row] == kZeros || bytes_left <= chunk * kChunkBytes);
     }
   }
 }
 
-/// Those past the request's last become zeros.
+/// Some `rows` of a tile. Those past the request's last become zeros.
 template <int kChunks, int kRows>
-__device__ __forceinline__ void gather_queries(sm90::Rows<kRows>* to, const Params& p,
+__device__ __forceinline__ void gather_queries(sm90::Rows<kRows>* to, Range rows, const Params& p,
                                                const Heads& q, const Request& r, int kv_head,
                                                int first_row, int lane) {
 #pragma unroll 1
-  for (int first = 0; first < kRows; first += kWarpSize) {
+  for (int first = rows.begin; first < rows.end; first += kWarpSize) {
     const int row = first_row + first + lane;
     const Query query = p.query(r, kv_head, row);
-    const char* own = static_cast<const char*>(q.data) + 2 * q.index(query.place, query.head);
-    gather_rows<kChunks>(to, first, row < p.rows(r) && q.width > 0 ? own : nullptr, 2 * q.width,
-                         lane);
+    gather_rows<kChunks, 2>(to, first, q, row < p.rows(r) ? query.place : Place{kNoPage},
+                            query.head, lane);
   }
 }
 
@@ -74,6 +84,7 @@ class KeyTile {
       return key >= seen.begin && key < seen.end ? requests_.page_of(r, key) : kNoPage;
     };
     pages_[0] = page_of(first_ + lane * max(box_, 1));
+    row_ = requests_.row_of(r, first_ + lane * box_);
     if (box_ != 0) return;
 #pragma unroll
     for (int i = 1; i < kGroups; ++i) pages_[i] = page_of(first_ + i * kWarpSize + lane);
@@ -104,10 +115,7 @@ class KeyTile {
       Place at{pages_[0], requests_.row_of(request_, first_ + first + lane_)};
 #pragma unroll
       for (int i = 1; i < kGroups; ++i) at.outer = first == i * kWarpSize ? pages_[i] : at.outer;
-      const char* own =
-          static_cast<const char*>(from.data) + kElementBytes * from.index(at, kv_head_);
-      gather_rows<kChunks>(to, first, at.outer != kNoPage && from.width > 0 ? own : nullptr,
-                           kElementBytes * from.width, lane_);
+      gather_rows<kChunks, kElementBytes>(to, first, from, at, kv_head_, lane_);
     }
   }
 
@@ -126,8 +134,7 @@ class KeyTile {
   __device__ __forceinline__ void for_each_box(const sm90::TileMap& map, Copy copy) const {
 #pragma unroll 1
     for (int i = 0, row = 0; row < kKeys; ++i, row += box_) {
-      const Place at{__shfl_sync(kAllLanes, pages_[0], i),
-                     requests_.row_of(request_, first_ + row)};
+      const Place at{__shfl_sync(kAllLanes, pages_[0], i), __shfl_sync(kAllLanes, row_, i)};
       if (sm90::elect_one()) {
 #pragma unroll
         for (int c = 0; c < kChunks; ++c)
@@ -142,6 +149,7 @@ class KeyTile {
   int kv_head_;
   int lane_;
   int box_;                  ///< 0 if it is gathered
+  int row_;                  ///< of each box
   int pages_[kGroups] = {};  ///< of each box, or of each key
 };
 

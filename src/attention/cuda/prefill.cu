@@ -99,8 +99,8 @@ __device__ __forceinline__ void post_tickets(const Arguments& args, Shared<C>& s
     }
     if (ticket.request.queries == 0) return;
     shared.q_is.released.wait_lap_before(n);
-    gather_queries<C::kKeyChunks>(shared.q[n], args.p, args.p.q, ticket.request, ticket.kv_head,
-                                  ticket.first_row, lane);
+    gather_queries<C::kKeyChunks>(shared.q[n], {0, C::kRows}, args.p, args.p.q, ticket.request,
+                                  ticket.kv_head, ticket.first_row, lane);
     shared.q_is.loaded.arrive_after_gathers(n);
   }
 }
@@ -144,9 +144,12 @@ class Consumer {
       } else {
         attend(softmax, sums, tiles, n);
       }
-      const Total totals[] = {softmax.total(0), softmax.total(1)};
-      sums.store(Results<Element>(p_, ticket.request, ticket.kv_head, row(), totals, lane % 4 == 0),
-                 0, lane);
+      const auto final_row = [&](int i) {
+        return FinalRow<Element>(p_, ticket.request, ticket.kv_head, row() + 8 * i,
+                                 softmax.total(i), lane % 4 == 0);
+      };
+      const FinalRow<Element> rows[] = {final_row(0), final_row(1)};
+      sums.store(rows, 0, lane);
     });
     if (group_ == 0) await_turn();
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "attention/cuda/results.cuh"
 #include "attention/cuda/softmax.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -63,9 +64,10 @@ struct ValueSums {
     }
   }
 
-  __device__ __forceinline__ void store(const auto& results, int first_column, int lane) const {
+  template <class Row>
+  __device__ __forceinline__ void store(const Row (&rows)[2], int first_column, int lane) const {
 #pragma unroll
-    for (int i = 0; i < kSpans; ++i) results.store(spans[i], first_column + i * kSpan, lane);
+    for (int i = 0; i < kSpans; ++i) store_rows(rows, spans[i], first_column + i * kSpan, lane);
   }
 };
 

@@ -8,8 +8,9 @@
 namespace dropforge::attention::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
+template <int N>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ RopeParams p) {
   await_previous_kernel();
   for (int64_t i = blockIdx.x; i < int64_t{p.outer} * p.rows; i += gridDim.x) {
@@ -17,8 +18,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
     const int step = gridDim.y * kThreads;
     int item = blockIdx.y * kThreads + threadIdx.x;
     const auto pass = [&](const Passage& s) {
-      for (; item < s.items(); item += step) p.move(s, token, item);
-      item -= s.items();
+      for (; item < s.items; item += step) p.move<N>(s, token, item);
+      item -= s.items;
     };
     pass(p.q), pass(p.k), pass(p.v);
   }
@@ -29,9 +30,10 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
 void launch_rope(const RopeParams& p, const DeviceFacts& card, Stream stream) {
   const int64_t tokens = std::min<int64_t>(int64_t{p.outer} * p.rows, 1 << 24);
   // With few tokens, a token's items are spread over blocks until the card is full.
-  const int most = std::max(ceil_div(p.q.items() + p.k.items() + p.v.items(), kThreads), 1);
-  const dim3 grid(tokens, std::clamp<int64_t>(8 * card.multiprocessors / tokens, 1, most));
-  launch("attention: the rope kernel", rope_kernel, {grid, kThreads}, card, stream, p);
+  const int most = std::max(ceil_div(p.q.items + p.k.items + p.v.items, kThreads), 1);
+  const dim3 grid(tokens, std::clamp<int64_t>(16 * card.multiprocessors / tokens, 1, most));
+  launch("attention: the rope kernel", p.wide ? rope_kernel<kWideRun> : rope_kernel<1>,
+         {grid, kThreads}, card, stream, p);
 }
 
 }  // namespace dropforge::attention::cuda

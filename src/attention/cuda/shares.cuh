@@ -25,39 +25,22 @@ struct Piece {
 template <int kKeys, int kThreads>
 class Share {
  public:
-  /// By the whole block.
-  __device__ __forceinline__ void find(const Arguments& args) {
-    const Requests& requests = args.p.requests;
-    const int lane = threadIdx.x % kWarpSize;
-    const int warp = threadIdx.x / kWarpSize;
-    const int each = (requests.count + kThreads - 1) / kThreads;
-    const Range own = Range::within(requests.count, threadIdx.x * each, (threadIdx.x + 1) * each);
-    const auto cost_of = [&](const Request& r) {
-      return cost(tiles(args.p, r), r) * args.split.rounds;
-    };
-    Request r;
-    int sum = 0;
+  /// By the whole block, in place of await_previous_kernel. It goes through the lengths twice. The
+  /// first time they may be stale, but will do to ask the L2 for the first tiles meanwhile: each of
+  /// kHinted warps calls hint(request, kv_head, tile), and the next asks for the queries.
+  template <int kHinted, class Hint>
+  __device__ __forceinline__ void open(const Arguments& args, Hint hint) {
 #pragma unroll 1
-    for (int b = own.end - 1; b >= own.begin; --b) sum += cost_of(r = requests.at(b));
-    const int through = lane_prefix_sum(sum, lane);
-    if (lane == kWarpSize - 1) warp_sums_[warp] = through;
-    if (threadIdx.x < 2) args.split.parts[2 * blockIdx.x + threadIdx.x].parts = 0;
-    __syncthreads();
-
-    const int of_warp = lane < kThreads / kWarpSize ? warp_sums_[lane] : 0;
-    const int total = __reduce_add_sync(kAllLanes, of_warp);
-    const int size = (total + args.split.shares - 1) / unsigned(args.split.shares);
-    const int begin = blockIdx.x / args.split.siblings * size;
-    int start = __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0) + through - sum;
-    if (threadIdx.x == 0) size_ = size, range_ = {begin, min(begin + size, total)};
-    if (begin >= start && begin < start + sum) {
-      while (start + cost_of(r) <= begin) {
-        start += cost_of(r);
-        r = requests.at(r.index + 1);
-      }
-      first_ = r, start_ = start;
+    for (bool rehearses = true;; rehearses = false) {
+      find(args);
+      if (!rehearses) break;
+      const int warp = uniform_warp();
+      if (warp <= kHinted && uniform(range_.size()) > 0)
+        hint_start(args, warp < kHinted ? warp : -1, hint);
+      await_previous_kernel();
+      forget_stale_reads();
+      if (threadIdx.x < 2) args.split.parts[2 * blockIdx.x + threadIdx.x].parts = 0;
     }
-    __syncthreads();
   }
 
   /// Calls body(piece) for each of the block's. One thread of the block must describe the parts.
@@ -103,6 +86,64 @@ class Share {
     return r.queries == 0 ? 0 : max(tiles.size(), 1);
   }
 
+  __device__ __forceinline__ void find(const Arguments& args) {
+    const Requests& requests = args.p.requests;
+    const int lane = threadIdx.x % kWarpSize;
+    const int warp = threadIdx.x / kWarpSize;
+    const int each = (requests.count + kThreads - 1) / kThreads;
+    const Range own = Range::within(requests.count, threadIdx.x * each, (threadIdx.x + 1) * each);
+    const auto cost_of = [&](const Request& r) {
+      return cost(tiles(args.p, r), r) * args.split.rounds;
+    };
+    Request r;
+    int sum = 0;
+#pragma unroll 1
+    for (int b = own.end - 1; b >= own.begin; --b) sum += cost_of(r = requests.at(b));
+    const int through = lane_prefix_sum(sum, lane);
+    if (lane == kWarpSize - 1) warp_sums_[warp] = through;
+    __syncthreads();
+
+    const int of_warp = lane < kThreads / kWarpSize ? warp_sums_[lane] : 0;
+    const int total = __reduce_add_sync(kAllLanes, of_warp);
+    const int size = (total + args.split.shares - 1) / unsigned(args.split.shares);
+    const int begin = blockIdx.x / args.split.siblings * size;
+    int start = __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0) + through - sum;
+    if (threadIdx.x == 0) size_ = size, range_ = {begin, min(begin + size, total)};
+    if (begin >= start && begin < start + sum) {
+      while (r.index + 1 < own.end && start + cost_of(r) <= begin) {
+        start += cost_of(r);
+        r = requests.at(r.index + 1);
+      }
+      first_ = r, start_ = start;
+    }
+    __syncthreads();
+  }
+
+  /// The share's `nth` tile if its first unit has that many, or with -1 that unit's queries.
+  template <class Hint>
+  __device__ __forceinline__ void hint_start(const Arguments& args, int nth, Hint hint) const {
+    const Params& p = args.p;
+    const Split& split = args.split;
+    const Request r = first_;
+    const Range all = tiles(p, r);
+    const int size = max(all.size(), 1);
+    const int round = min((range_.begin - start_) / size, split.rounds - 1);
+    const int unit = round * split.siblings + blockIdx.x % split.siblings;
+    const int kv_head = uniform(unit / split.row_groups);
+    if (nth >= 0) {
+      const int tile = all.begin + (range_.begin - start_) % size + nth;
+      if (uniform(nth < range_.size() && tile < all.end)) hint(r, kv_head, tile);
+      return;
+    }
+    const int first_row = unit % split.row_groups * split.rows;
+    for (int row = first_row + threadIdx.x % kWarpSize;
+         row < min(first_row + split.rows, p.rows(r)); row += kWarpSize) {
+      const Query query = p.query(r, kv_head, row);
+      const auto* q = static_cast<const uint16_t*>(p.q.data) + p.q.index(query.place, query.head);
+      for (int column = 0; column < p.q.width; column += kChunkBytes / 2) hint_l2(q + column);
+    }
+  }
+
   __device__ __forceinline__ void describe(const Split& split, const Piece& piece,
                                            Range unit) const {
     const int first = unit.begin / size_;
@@ -118,17 +159,20 @@ class Share {
   int start_;  ///< of that request's tiles
 };
 
-/// Calls body(results) with the place for a thread's rows of a piece. `row` counts in the unit.
+/// Calls body(make), where make(row, total, leads) is the place for a row, counted in the unit.
 template <class Element, class Body>
-__device__ __forceinline__ void with_results(const Arguments& args, const Piece& piece, int row,
-                                             const Total (&totals)[2], bool leads, Body body) {
+__device__ __forceinline__ void with_rows(const Arguments& args, const Piece& piece, Body body) {
   const Params& p = args.p;
   if (piece.slot == Piece::kWhole) {
-    body(Results<Element>(p, piece.request, piece.kv_head, piece.first_row + row, totals, leads));
-  } else {
-    body(PartialResults(args.split, p.v.width, piece.slot, row,
-                        p.rows(piece.request) - piece.first_row, totals, leads));
+    return body([&](int row, Total total, bool leads) {
+      return FinalRow<Element>(p, piece.request, piece.kv_head, piece.first_row + row, total,
+                               leads);
+    });
   }
+  body([&](int row, Total total, bool leads) {
+    const int width = piece.first_row + row < p.rows(piece.request) ? p.v.width : 0;
+    return PartialRow(args.split, piece.slot * args.split.rows + row, width, total, leads);
+  });
 }
 
 }  // namespace dropforge::attention::cuda

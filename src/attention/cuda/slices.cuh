@@ -1,116 +1,173 @@
-// One warp's two products for a slice of 16 keys, by mma.sync, from a cache of 16 bits or of FP8.
+// One warp's two products for slices of keys, by mma.sync, from a cache of 16 bits or of FP8.
 //
 // ldmatrix moves pairs of bytes. So of FP8 a lane gets four neighbouring columns of a key, and the
 // queries take that order. Transposed, it gets two columns of two keys, which go to different sums.
+// FP8 widens to float16 in one instruction, so bfloat16 queries become that too, scaled to fit.
 #pragma once
 
 #include <cuda_fp8.h>
 
-#include "attention/cuda/results.cuh"
+#include <bit>
+
+#include "attention/cuda/softmax.cuh"
 #include "sm90/mma.cuh"
-#include "sm90/tile.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace dropforge::attention::cuda {
 
-constexpr int kSlice = 16;
+constexpr int kSlice = 32;
 
-/// For kSteps times 16 columns of the keys, and kColumns of the values.
-template <class Element, bool kFp8, int kSteps, int kColumns>
+/// A load takes 32 bytes of 16 keys. The kTeamSize warps of a team take a row's loads in turn.
+template <class Element, bool kFp8, int kKeyColumns, int kValueColumns, int kTeamSize>
 class Slices {
  public:
-  static constexpr Columns kOrder = kFp8 ? Columns::kInFours : Columns::kInPairs;
-
-  /// The warp has the `part`-th such columns of each. `row` is the thread's upper one.
+  /// `row` is the thread's upper one, and `member` the warp's place in its team.
   __device__ __forceinline__ Slices(const Params& p, const Request& r, int kv_head, int row,
-                                    int part, int lane)
-      : part_(part), lane_(lane) {
+                                    int member, int lane)
+      : member_(member), lane_(lane) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Query query = p.query(r, kv_head, row + 8 * half);
+      const int first = member * kLoadColumns + lane % 4 * (kFp8 ? 4 : 2);
+      const auto start = [&](const Heads& t) {
+        return static_cast<const Element*>(t.data) + t.index(query.place, query.head) + first;
+      };
       const bool exists = row + 8 * half < p.rows(r);
-      const auto* main = static_cast<const Element*>(p.q.data) + p.q.index(query.place, query.head);
-      const auto* rotary = static_cast<const Element*>(p.q_rotary.data) +
-                           p.q_rotary.index(query.place, query.head) - p.q.width;
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
-        const int column = (part * kSteps + i / 2) * 16 +
-                           (kFp8 ? lane % 4 * 4 + i % 2 * 2 : lane % 4 * 2 + i % 2 * 8);
-        const auto* pair =
-            reinterpret_cast<const uint32_t*>((column < p.q.width ? main : rotary) + column);
-        q_[i / 2][i % 2 * 2 + half] = exists && column < p.q.width + p.q_rotary.width ? *pair : 0;
+        const int column = i / 2 / kLoadSteps * kTeamSize * kLoadColumns + i / 2 % kLoadSteps * 16 +
+                           i % 2 * (kFp8 ? 2 : 8);
+        const Heads& t = column < kValueColumns ? p.q : p.q_rotary;
+        const auto* pair = reinterpret_cast<const uint32_t*>(start(t) + column % kValueColumns);
+        q_[i / 2][i % 2 * 2 + half] =
+            exists && first < t.width - column % kValueColumns ? *pair : 0;
       }
     }
+    if constexpr (kConverts) unscale_ = {convert_row(0), convert_row(1)};
   }
 
   template <int kKeys>
-  __device__ __forceinline__ void score(float (&scores)[8], sm90::Rows<kKeys>* chunks,
+  __device__ __forceinline__ void score(float (&scores)[kSlice / 2], sm90::Rows<kKeys>* chunks,
                                         int first_key) const {
-    const int key = first_key + lane_ % 8 + lane_ / 16 * 8;
-    constexpr int kLoads = kFp8 ? kSteps / 2 : kSteps;
-    float chains[2][8] = {};
+    const uint32_t start = address(chunks, first_key + lane_ % 8 + lane_ / 16 * 8, lane_ / 8 % 2);
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = 0; i < kSlice / 2; ++i) scores[i] = 0;
+#pragma unroll
+    for (int i = 0; i < kSteps / kLoadSteps * 2; ++i) {
       uint32_t k[4];
-      sm90::load_block(k, address(chunks, key, 2 * (part_ * kLoads + i) + lane_ / 8 % 2));
+      sm90::load_block(k, moved<kKeys>(start, i / 2, i % 2));
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
+        float* eight_keys = scores + i % 2 * 8 + 4 * n;
         if constexpr (kFp8) {
 #pragma unroll
-          for (int j = 0; j < 2; ++j) {
-            sm90::mma<Element>(chains[j] + 4 * n, q_[2 * i + j], widen(k[2 * n + j]),
-                               widen(k[2 * n + j] >> 16));
-          }
+          for (int j = 0; j < 2; ++j)
+            sm90::mma<fp16>(eight_keys, q_[i / 2 * 2 + j], widen(k[2 * n + j]),
+                            widen(k[2 * n + j] >> 16));
         } else {
-          sm90::mma<Element>(chains[i % 2] + 4 * n, q_[i], k[2 * n], k[2 * n + 1]);
+          sm90::mma<Element>(eight_keys, q_[i / 2], k[2 * n], k[2 * n + 1]);
         }
       }
     }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) scores[i] = chains[0][i] + chains[1][i];
+    if constexpr (kConverts) scale_rows(scores, unscale_);
   }
 
+  /// With what Softmax::absorb made of the scores.
   template <int kKeys>
-  __device__ __forceinline__ void add_values(float (&sums)[kColumns / 2],
-                                             const uint32_t (&weights)[4],
-                                             sm90::Rows<kKeys>* chunks, int first_key) const {
-    constexpr int kLoads = kColumns / (kFp8 ? 32 : 16);
+  __device__ __forceinline__ void add_values(const float (&weights)[kSlice / 2], float2 factors,
+                                             sm90::Rows<kKeys>* chunks, int first_key) {
+    uint32_t a[kSlice / 4];
+    sm90::to_operand<std::conditional_t<kFp8, fp16, Element>>(weights, a);
+    rescale(factors, sums_);
+    const uint32_t start = address(chunks, first_key + lane_ % 16, lane_ / 16);
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = 0; i < 2 * kValueLoads; ++i) {
+      const int load = i % kValueLoads;
+      const uint32_t* sixteen_keys = a + i / kValueLoads * 4;
       uint32_t v[4];
-      sm90::load_transposed_block(
-          v, address(chunks, first_key + lane_ % 16, 2 * (part_ * kLoads + i) + lane_ / 16));
+      sm90::load_transposed_block(v, moved<kKeys>(start, load, i / kValueLoads));
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         if constexpr (kFp8) {
           const uint32_t low = __byte_perm(v[2 * n], 0, 0x3120);
           const uint32_t high = __byte_perm(v[2 * n + 1], 0, 0x3120);
-          sm90::mma<Element>(sums + 16 * i + 8 * n, weights, widen(low), widen(high));
-          sm90::mma<Element>(sums + 16 * i + 8 * n + 4, weights, widen(low >> 16),
-                             widen(high >> 16));
+          sm90::mma<fp16>(sums_ + 16 * load + 8 * n, sixteen_keys, widen(low), widen(high));
+          sm90::mma<fp16>(sums_ + 16 * load + 8 * n + 4, sixteen_keys, widen(low >> 16),
+                          widen(high >> 16));
         } else {
-          sm90::mma<Element>(sums + 8 * i + 4 * n, weights, v[2 * n], v[2 * n + 1]);
+          sm90::mma<Element>(sums_ + 8 * load + 4 * n, sixteen_keys, v[2 * n], v[2 * n + 1]);
         }
+      }
+    }
+    sm90::publish_tiles();  // The stage's release must not pass these loads.
+  }
+
+  /// Writes the thread's sums of its upper or its lower row to their columns.
+  template <int kHalf>
+  __device__ __forceinline__ void spill(float* row) const {
+#pragma unroll
+    for (int i = 0; i < kValueLoads * kLoadSteps; ++i) {
+      float* to = row + (i / kLoadSteps * kTeamSize + member_) * kLoadColumns + i % kLoadSteps * 16;
+      const float* x = sums_ + 8 * i + 2 * kHalf;
+      if constexpr (kFp8) {
+        reinterpret_cast<float4*>(to)[lane_ % 4] = {x[0], x[4], x[1], x[5]};
+      } else {
+        reinterpret_cast<float2*>(to)[lane_ % 4] = {x[0], x[1]};
+        reinterpret_cast<float2*>(to + 8)[lane_ % 4] = {x[4], x[5]};
       }
     }
   }
 
  private:
+  static constexpr int kLoadSteps = kFp8 ? 2 : 1;  ///< of 16 columns
+  static constexpr int kLoadColumns = 16 * kLoadSteps;
+  static constexpr int kSteps = kKeyColumns / kTeamSize / 16;
+  static constexpr int kValueLoads = kValueColumns / kTeamSize / kLoadColumns;
+  static constexpr bool kConverts = kFp8 && std::is_same_v<Element, bf16>;
+
+  /// Of a lane's piece in the warp's first load.
   template <int kKeys>
-  static __device__ __forceinline__ uint32_t address(sm90::Rows<kKeys>* chunks, uint32_t key,
-                                                     uint32_t piece) {
-    return sm90::shared_address(&chunks[piece / 8].piece(key, piece % 8));
+  __device__ __forceinline__ uint32_t address(sm90::Rows<kKeys>* chunks, uint32_t key,
+                                              int piece) const {
+    return sm90::shared_address(&chunks->piece(key, 2 * member_ + piece));
+  }
+
+  /// The same in a later load, and for the first or second 16 keys.
+  template <int kKeys>
+  static __device__ __forceinline__ uint32_t moved(uint32_t start, int load, int half) {
+    const int piece = 2 * kTeamSize * load;
+    return (start ^ piece % 8 * 16) + (piece / 8 * kKeys + 16 * half) * 128;
   }
 
   /// The low two bytes, exactly.
   static __device__ __forceinline__ uint32_t widen(uint32_t codes) {
-    const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), __NV_E4M3);
-    if constexpr (std::is_same_v<Element, fp16>) return reinterpret_cast<const uint32_t&>(pair);
-    return pack<Element>(__low2float(pair), __high2float(pair));
+    return std::bit_cast<uint32_t>(
+        __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), __NV_E4M3));
   }
 
-  int part_;
+  /// Brings the row's largest value to about 2^14, and returns the factor that undoes it.
+  __device__ __forceinline__ float convert_row(int half) {
+    uint32_t peaks = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i)
+      peaks = __vmaxu2(peaks, q_[i / 2][i % 2 * 2 + half] & 0x7F807F80);
+    const float peak = lane_max<1, 4>(__uint_as_float(max(peaks << 16, peaks & 0xFFFF0000)));
+    const float unscale = fmaxf(peak * 0x1p-14F, 0x1p-126F);
+    const float scale = __uint_as_float(0x7F000000 - __float_as_uint(unscale));
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      uint32_t& pair = q_[i / 2][i % 2 * 2 + half];
+      const float2 x = unpack<bf16>(pair);
+      pair = pack<fp16>(x.x * scale, x.y * scale);
+    }
+    return unscale;
+  }
+
+  int member_;
   int lane_;
+  float2 unscale_;
   uint32_t q_[kSteps][4];
+  float sums_[kValueColumns / kTeamSize / 2] = {};
 };
 
 }  // namespace dropforge::attention::cuda

@@ -15,6 +15,11 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
+/// What brings a part's sums to the peak of all parts.
+__device__ __forceinline__ float share_of(Total part, float peak) {
+  return part.peak == -kInfinity ? 0.0F : fast_exp2(part.peak - peak);
+}
+
 template <int N>
 __device__ __forceinline__ void scale_rows(float (&sums)[N], float2 factors) {
 #pragma unroll

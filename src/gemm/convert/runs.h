@@ -9,7 +9,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "gemm/convert/pairs.h"
+#include "core/pairs.h"
 #include "gemm/convert/task.h"
 #include "gemm/matrix.h"
 

@@ -7,8 +7,9 @@
 #include <array>
 #include <bit>
 
-#include "gemm/convert/pairs.h"
+#include "core/pairs.h"
 #include "gemm/grouped/cuda/ring.cuh"
+#include "gemm/rounding.h"
 
 namespace dropforge::gemm::grouped {
 
@@ -69,11 +70,10 @@ class Quantizer {
     uint32_t peak = max(peaks >> 16, peaks & 0xFFFF);
 #pragma unroll
     for (int bit = 1; bit < 8; bit *= 2) peak = max(peak, __shfl_xor_sync(kAllLanes, peak, bit));
-    const BlockScale scale =
-        fp8_scale(magnitude_bits(convert::from_16_bits(peak, kType).low), Rule::kFree);
+    const BlockScale scale = fp8_scale(magnitude_bits(from_16_bits(peak, kType).low), Rule::kFree);
     const auto two = [&](int i) {
-      const convert::Pair x = convert::from_16_bits(pairs[i], kType);
-      return convert::to_e4m3_pair({x.low * scale.multiplier, x.high * scale.multiplier});
+      const Pair x = from_16_bits(pairs[i], kType);
+      return to_e4m3_pair({x.low * scale.multiplier, x.high * scale.multiplier});
     };
     codes = {two(0) | two(1) << 16, two(2) | two(3) << 16, two(4) | two(5) << 16,
              two(6) | two(7) << 16};

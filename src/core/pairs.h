@@ -7,7 +7,6 @@
 #include "core/dtype.h"
 #include "core/host_device.h"
 #include "core/numbers.h"
-#include "gemm/rounding.h"
 
 #ifdef __CUDACC__
 #include <cuda_fp8.h>
@@ -15,7 +14,7 @@
 #include "core/elements.cuh"
 #endif
 
-namespace dropforge::gemm::convert {
+namespace dropforge {
 
 struct Pair {
   float low;
@@ -25,7 +24,7 @@ struct Pair {
 DROPFORGE_HOST_DEVICE Pair from_16_bits(std::uint32_t bits, DType dtype) {
   if (dtype == DType::kBFloat16) return {from_bfloat16(bits), from_bfloat16(bits >> 16)};
 #ifdef __CUDA_ARCH__
-  const float2 pair = dropforge::unpack<fp16>(bits);
+  const float2 pair = unpack<fp16>(bits);
   return {pair.x, pair.y};
 #else
   return {from_float16(bits), from_float16(bits >> 16)};
@@ -34,8 +33,7 @@ DROPFORGE_HOST_DEVICE Pair from_16_bits(std::uint32_t bits, DType dtype) {
 
 DROPFORGE_HOST_DEVICE std::uint32_t to_16_bits(Pair x, DType dtype) {
 #ifdef __CUDA_ARCH__
-  return dtype == DType::kBFloat16 ? dropforge::pack<bf16>(x.low, x.high)
-                                   : dropforge::pack<fp16>(x.low, x.high);
+  return dtype == DType::kBFloat16 ? pack<bf16>(x.low, x.high) : pack<fp16>(x.low, x.high);
 #else
   const auto narrow = [&](float value) -> std::uint32_t {
     if (magnitude_bits(value) > kInfinityBits) return 0x7FFF;
@@ -62,4 +60,4 @@ DROPFORGE_HOST_DEVICE std::uint32_t to_e4m3_pair(Pair x) {
 #endif
 }
 
-}  // namespace dropforge::gemm::convert
+}  // namespace dropforge
