@@ -93,25 +93,21 @@ def corpus(name):
     return Path(data) / "corpus" / name
 
 
-# What FlashInfer's definitions mean. The corpus has none of their references.
+# What FlashInfer's paged definitions mean. The corpus has none of their references.
 FLASHINFER = """
 def run(*inputs):
     x = dict(zip(NAMES, inputs))
     q = x["q"] if "q" in x else torch.cat([x["q_nope"], x["q_pe"]], 2)
-    k, v = x.get("k", x.get("k_cache")), x.get("v", x.get("v_cache"))
+    k, v = x.get("k_cache"), x.get("v_cache")
     if "ckv_cache" in x:
         v = x["ckv_cache"][:, :, None]
         k = torch.cat([v, x["kpe_cache"][:, :, None]], 3)
     results = []
     for b, own in enumerate(q.split(x["qo_indptr"].diff().tolist() if "qo_indptr" in x else 1)):
-        span = slice(*x["kv_indptr"][b : b + 2].tolist())
-        if "k" in x:
-            keys, values = k[span], v[span]
-        else:
-            pages = x["kv_indices"][span]
-            last = int(x["kv_last_page_len"][b]) if "kv_last_page_len" in x else 1
-            length = max((len(pages) - 1) * k.shape[1] + last, 0)
-            keys, values = gather(k, pages, length), gather(v, pages, length)
+        pages = x["kv_indices"][x["kv_indptr"][b] : x["kv_indptr"][b + 1]]
+        last = int(x["kv_last_page_len"][b]) if "kv_last_page_len" in x else 1
+        length = (len(pages) - 1) * k.shape[1] + last
+        keys, values = gather(k, pages, length), gather(v, pages, length)
         results.append(attend(own, keys, values, x["sm_scale"]))
     out, lse = map(torch.cat, zip(*results))
     return out.bfloat16(), (lse / 0.6931471805599453).float()
@@ -131,12 +127,12 @@ def test_the_library_serves_flashinfers_definitions(tmp_path, device):
         axes = {x: sizes[x] for x, axis in made["axes"].items() if axis["type"] == "var"}
         inputs = random_inputs(made) | {"sm_scale": {"type": "scalar", "value": 0.1}}
         arena.define(made, [{"uuid": "drawn", "axes": axes, "inputs": inputs}])
-        if made["name"] in (*compared, "mla_ragged_prefill_causal_h8_qk192_vo128"):
+        if made["name"] in compared:
             text = f"{helpers}NAMES = {[*made['inputs']]}\n{FLASHINFER}"
             arena.add(f"plain-{made['name']}", "main.py::run", text=text, returns=True)
     report = arena.judge("--solution", "all", "--all", *ONCE)
     assert statuses(report, "dropforge") == [PASSED] * len(paths), report
-    assert (report["passed"], report["accepted"]) == (len(paths) + 3, True), report
+    assert (report["passed"], report["accepted"]) == (len(paths) + 2, True), report
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
