@@ -83,7 +83,7 @@ struct Args {
   Window window;
   float softcap = 0.0F;         ///< If positive, a score s becomes softcap tanh(s / softcap).
   std::optional<Tensor> sinks;  ///< [Hq] floats: one more logit, whose value is zero
-  /// [B, Hkv] floats, for an FP8 cache: what keys and values are multiplied by. The first are
+  /// [B, Hkv] floats, as an FP8 cache has: what keys and values are multiplied by. The first are
   /// positive.
   std::optional<Tensor> k_scales;
   std::optional<Tensor> v_scales;

@@ -23,23 +23,24 @@ class KeysReader {
 
   void operator()(const Ragged& layout) const {
     r_.keys = Requests::Keys::kRagged;
-    r_.k_offsets = check_.indices("k_offsets", layout.offsets, r_.count + 1);
+    r_.k_offsets = Counts(check_.indices("k_offsets", layout.offsets, r_.count + 1));
   }
 
   void operator()(const PageTable& layout) const {
-    r_.table = check_table(check_, "page_table", layout.pages, r_.count);
-    r_.table_stride = layout.pages.strides[0];
+    Indices row = check_table(check_, "page_table", layout.pages, r_.count);
+    r_.table_stride = r_.count > 1 ? layout.pages.strides[0] * row.size() : 0;
+    row.stride = layout.pages.shape[1] > 1 ? layout.pages.strides[1] : 0;
+    r_.table = Counts(row);
     set_pages(Requests::Keys::kPageTable, layout.pages);
   }
 
   void operator()(const PageLists& layout) const {
-    r_.k_offsets = check_.indices("page_offsets", layout.offsets, r_.count + 1);
-    r_.table = check_.indices("pages", layout.pages, layout.pages.shape[0]);
-    r_.table.stride = 1;
+    r_.k_offsets = Counts(check_.indices("page_offsets", layout.offsets, r_.count + 1));
+    r_.table = Counts(check_.indices("pages", layout.pages, layout.pages.shape[0]));
     check_.range("pages", layout.pages.shape[0], 0, kNoBound, " elements");
     if (layout.last_page_lengths) {
       r_.last_page_lengths =
-          check_.indices("last_page_lengths", *layout.last_page_lengths, r_.count);
+          Counts(check_.indices("last_page_lengths", *layout.last_page_lengths, r_.count));
     }
     set_pages(Requests::Keys::kPageLists, layout.pages);
   }
@@ -51,7 +52,8 @@ class KeysReader {
     r_.page_size = Divisor(r_.k_rows);
     r_.pages = static_cast<int>(k_.shape[0]);
     r_.table_size = static_cast<int>(table.shape[table.rank - 1]);
-    r_.entry_stride = table.strides[table.rank - 1];
+    r_.most_pages = kMaxLength / r_.k_rows;
+    r_.capacity = std::min(r_.table_size, r_.most_pages) * r_.k_rows;
   }
 
   const Checker& check_;
@@ -60,16 +62,20 @@ class KeysReader {
 };
 
 Requests check_requests(const Checker& check, const Args& args, const Params& p) {
-  Requests r{.count = p.q.outer, .q_rows = p.q.rows, .k_rows = p.k.rows, .new_keys = args.new_keys};
+  Requests r{.count = p.q.outer,
+             .q_rows = p.q.rows,
+             .k_rows = p.k.rows,
+             .capacity = p.k.rows,
+             .new_keys = args.new_keys};
   if (args.q_offsets) {
     const std::int64_t size = args.q_offsets->shape[0];
-    r.q_offsets = check.indices("q_offsets", *args.q_offsets, size);
+    r.q_offsets = Counts(check.indices("q_offsets", *args.q_offsets, size));
     check.range("q_offsets", size, 1, kMaxLength, " elements");
     r.count = static_cast<int>(size - 1);
   }
   std::visit(KeysReader(check, args.k, r), args.keys);
-  if (args.q_lengths) r.q_lengths = check.indices("q_lengths", *args.q_lengths, r.count);
-  if (args.k_lengths) r.k_lengths = check.indices("k_lengths", *args.k_lengths, r.count);
+  if (args.q_lengths) r.q_lengths = Counts(check.indices("q_lengths", *args.q_lengths, r.count));
+  if (args.k_lengths) r.k_lengths = Counts(check.indices("k_lengths", *args.k_lengths, r.count));
   check.range("new_keys", args.new_keys, 0, args.k_lengths ? kMaxLength : 0,
               args.k_lengths ? "" : ", as there are no k_lengths");
 

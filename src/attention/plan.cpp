@@ -70,6 +70,14 @@ int choose_box(const Params& p, Width width, int keys) {
   return box % kSwizzleRows == 0 ? box : 0;
 }
 
+/// Prefill never splits keys. With tiles for a quarter of the SMs it is slower than decode on all.
+bool starves_prefill(const Params& p, int rows, int sms) {
+  constexpr int kLongContext = 2048;
+  const std::int64_t tiles = std::int64_t{p.requests.count} * p.k.heads *
+                             ceil_div(rows, tile_of(Kernel::kPrefill, Width::k128).rows);
+  return 4 * tiles <= sms && p.requests.capacity >= std::max(kLongContext, rows / p.group_size * 4);
+}
+
 int largest_divisor(int n, int most, auto suits) {
   int divisor = std::min(n, most);
   while (divisor > 1 && (n % divisor != 0 || !suits(divisor))) --divisor;
@@ -81,12 +89,12 @@ std::int64_t plan_prefill(const Call& call, int sms, Plan& plan, Carver& carver)
   const Params& p = plan.params;
   const int rows = tile_of(plan.kernel, plan.width).rows;
   const int all_rows = p.q.rows * p.group_size;
-  const std::int64_t each = p.requests.q_offsets.data == nullptr
+  const std::int64_t each = !p.requests.q_offsets.exist()
                                 ? std::int64_t{p.requests.count} * ceil_div(all_rows, rows)
                                 : all_rows / rows + std::min(p.requests.count, call.params.q.rows);
   const std::int64_t tiles = std::min(each, kMaxTiles + 1) * p.k.heads;
   plan.blocks = static_cast<int>(std::min<std::int64_t>(tiles, sms));
-  if (tiles > 2 * std::int64_t{sms}) plan.counter = carver.take<int>(1);
+  if (tiles > kDealtRounds * std::int64_t{sms}) plan.counter = carver.take<int>(1);
   // Tiles that run together should share keys in the L2, and the shortest should come last.
   const bool even = p.requests.right == kNoBound;
   plan.section =
@@ -102,19 +110,23 @@ std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
   s.rows = plan.kernel == Kernel::kLatent
                ? tile.rows
                : std::clamp<int>(std::bit_ceil<unsigned>(rows), 16, tile.rows);
-  s.row_groups = ceil_div(rows, s.rows);
-  const int units = s.row_groups * p.k.heads;
+  const int row_groups = ceil_div(rows, s.rows);
+  const int units = row_groups * p.k.heads;
   s.siblings = largest_divisor(units, sms, [&](int n) { return 10 * (sms % n) <= sms; });
   s.rounds = units / s.siblings;
-  const std::int64_t per_unit = ceil_div(p.requests.capacity(), tile.keys) + 1;
+  const std::int64_t per_unit = ceil_div(p.requests.capacity, tile.keys) + 1;
   const std::int64_t tiles =
       std::min(std::int64_t{p.requests.count} * s.rounds, kMaxTiles) * per_unit;
   s.shares = static_cast<int>(std::min<std::int64_t>({sms / s.siblings, tiles, kMaxParts}));
+  s.reads_once = row_groups == 1;
+  s.by_row_groups = Divisor(row_groups);
+  s.by_siblings = Divisor(s.siblings);
+  s.by_shares = Divisor(s.shares);
   plan.blocks = s.shares * s.siblings;
   const std::int64_t slots = 2 * std::int64_t{sms};
   s.parts = carver.take<Part>(slots);
-  s.totals = carver.take<Total>(slots * s.rows);
-  s.sums = carver.take<float>(slots * s.rows * p.v.width);
+  s.logs = carver.take<float>(slots * s.rows);
+  s.outs = carver.take<std::uint16_t>(slots * s.rows * p.v.width);
   return tiles;
 }
 
@@ -127,6 +139,8 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   const std::optional<Width> width = choose_width(call.params);
   if (call.has_no_work() || !hopper || !width || !suits_hopper(call.params)) return general;
 
+  const int sms =
+      call.max_sms > 0 ? std::min(call.max_sms, card->multiprocessors) : card->multiprocessors;
   Plan plan{.width = *width, .params = call.params};
   Params& p = plan.params;
   const int rows = call.max_queries * p.group_size;
@@ -136,7 +150,8 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
     part_rotary_columns(p.k, p.k_rotary);
     plan.kernel =
         rows <= tile_of(Kernel::kDecode, plan.width).rows ? Kernel::kDecode : Kernel::kLatent;
-  } else if (fp8 || rows <= tile_of(Kernel::kDecode, Width::k128).rows) {
+  } else if (fp8 || rows <= tile_of(Kernel::kDecode, Width::k128).rows ||
+             starves_prefill(p, rows, sms)) {
     plan.kernel = Kernel::kDecode;
     if (plan.width == Width::k192) plan.width = Width::k256;
     if (plan.width == Width::k64 && fp8) plan.width = Width::k128;
@@ -146,8 +161,6 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   plan.box =
       choose_box(p, plan.width, tile_of(plan.kernel, plan.width, dtype_size(p.k.dtype)).keys);
 
-  const int sms =
-      call.max_sms > 0 ? std::min(call.max_sms, card->multiprocessors) : card->multiprocessors;
   const auto lay_out = [&](void* start) {
     Carver carver(start);
     const std::int64_t tiles =

@@ -48,6 +48,7 @@ constexpr Tile tile_of(Kernel kernel, Width w, int cache_bytes = 2) {
   return {w == Width::k64 ? 192 : 128, w == Width::k256 ? 80 : 128};
 }
 
+constexpr int kDealtRounds = 3;
 constexpr int kMaxParts = 160;
 
 /// Part of a unit, which is a request's keys for some rows of a key head. A block has at most two
@@ -56,22 +57,25 @@ struct Part {
   Request request;
   int kv_head;
   int first_row;
-  int first_block;  ///< which has the unit's first part. The others are `siblings` apart.
-  int parts;        ///< 0 marks a slot that is not used.
+  Range tiles;  ///< of the whole unit, among all. An empty range marks a slot that is not used.
+  int share_size;
 };
 
 /// How the kernels for decode share out the keys. Neighbouring blocks are siblings: they walk the
 /// same keys at the same time, for different heads or rows.
 struct Split {
-  int rows = 0;        ///< of a unit
-  int row_groups = 0;  ///< for a key head
+  int rows = 0;  ///< of a unit
   int siblings = 1;
-  int rounds = 1;  ///< of that many units, in a request
-  int shares = 1;  ///< blocks / siblings
+  int rounds = 1;          ///< of that many units, in a request
+  int shares = 1;          ///< blocks / siblings
+  bool reads_once = true;  ///< No two units have the same keys.
+  Divisor by_row_groups;   ///< the units of a key head
+  Divisor by_siblings;
+  Divisor by_shares;
   // In the workspace, with two slots for each block.
   Part* parts = nullptr;
-  Total* totals = nullptr;  ///< [slot, row]
-  float* sums = nullptr;    ///< [slot, row, column]
+  float* logs = nullptr;          ///< [slot, row]: the LSE in bits
+  std::uint16_t* outs = nullptr;  ///< [slot, row, column], in the dtype of `out`
 };
 
 struct Plan {
@@ -81,8 +85,8 @@ struct Plan {
   int blocks = 0;
   int box = 0;  ///< keys that one TMA copy takes, or 0 if pages are too small for any
   Split split;
-  /// Prefill's, of the tiles after each block's first. It is zeroed first. Without it no block
-  /// has more than two.
+  /// Prefill's, of the tiles after each block's first kDealtRounds, if there can be any. It is
+  /// zeroed first.
   int* counter = nullptr;
   int section = 1;  ///< key heads whose tiles prefill takes together
   std::size_t workspace_bytes = 0;

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "attention/counts.h"
 #include "attention/heads.h"
-#include "core/indices.h"
 #include "core/integers.h"
 
 namespace dropforge::attention {
@@ -15,6 +15,8 @@ namespace dropforge::attention {
 constexpr int kMaxLength = 1 << 29;
 constexpr int kNoBound = 1 << 30;
 
+constexpr int clip(int x, int most) { return std::min(std::max(x, 0), most); }
+
 /// From `begin` up to but without `end`.
 struct Range {
   int begin = 0;
@@ -22,9 +24,9 @@ struct Range {
 
   [[nodiscard]] constexpr int size() const { return end - begin; }
 
-  static constexpr Range within(int size, std::int64_t from, std::int64_t to) {
-    const auto first = static_cast<int>(std::clamp<std::int64_t>(from, 0, size));
-    return {first, static_cast<int>(std::clamp<std::int64_t>(to, first, size))};
+  static constexpr Range within(int size, int from, int to) {
+    const int first = clip(from, size);
+    return {first, std::max(clip(to, size), first)};
   }
 };
 
@@ -41,20 +43,21 @@ struct Requests {
 
   int count = 0;
   int q_rows = 0;
-  Indices q_offsets;
-  Indices q_lengths;
+  Counts q_offsets;
+  Counts q_lengths;
 
   Keys keys = Keys::kBatched;
   int k_rows = 0;  ///< of k's second axis, which if it is paged is the page size
   Divisor page_size;
   int pages = 0;
   int table_size = 0;             ///< a row's entries, or all the lists'
-  std::int64_t table_stride = 0;  ///< between rows, and the next between entries
-  std::int64_t entry_stride = 0;
-  Indices table;  ///< Its own stride is 1.
-  Indices k_offsets;
-  Indices k_lengths;
-  Indices last_page_lengths;
+  int capacity = 0;               ///< the most keys that a request can have
+  int most_pages = 0;             ///< whose rows together are at most kMaxLength
+  std::int64_t table_stride = 0;  ///< between rows, in bytes
+  Counts table;
+  Counts k_offsets;
+  Counts k_lengths;
+  Counts last_page_lengths;
   int new_keys = 0;
 
   int left = kNoBound;
@@ -62,34 +65,26 @@ struct Requests {
 
   [[nodiscard]] constexpr bool is_paged() const { return keys >= Keys::kPageTable; }
 
-  /// The most keys that a request can have.
-  [[nodiscard]] constexpr int capacity() const {
-    return is_paged() ? Range::within(kMaxLength, 0, std::int64_t{table_size} * k_rows).end
-                      : k_rows;
-  }
-
   [[nodiscard]] DROPFORGE_HOST_DEVICE Request at(int b) const {
     // All the look-ups come first, so that they share one trip to memory.
     const int all = is_paged() ? table_size : k_rows;
-    const std::int64_t q_begin = q_offsets.at(b, 0);
-    const std::int64_t q_end = q_offsets.at(b + 1, q_rows);
-    const std::int64_t q_length = q_lengths.at(b, kMaxLength);
-    const std::int64_t k_begin = k_offsets.at(b, 0);
-    const std::int64_t k_end = k_offsets.at(b + 1, all);
-    const std::int64_t k_length = k_lengths.at(b, kMaxLength);
-    const std::int64_t last_page = last_page_lengths.at(b, k_rows);
+    const int q_begin = q_offsets.at(b, 0);
+    const int q_end = q_offsets.at(b + 1, q_rows);
+    const int q_length = q_lengths.at(b, kMaxLength);
+    const int k_begin = k_offsets.at(b, 0);
+    const int k_end = k_offsets.at(b + 1, all);
+    const int k_length = k_lengths.at(b, kMaxLength);
+    const int last_page = last_page_lengths.at(b, k_rows);
 
     const Range q = Range::within(q_rows, q_begin, q_end);
     const Range k = Range::within(all, k_begin, k_end);
-    const std::int64_t room =
-        !is_paged() ? k.size()
-                    : std::int64_t{k.size() - 1} * k_rows + Range::within(k_rows, 0, last_page).end;
-    const int wanted = Range::within(kMaxLength, 0, k_length).end + new_keys;
+    const int room =
+        is_paged() ? (clip(k.size(), most_pages) - 1) * k_rows + clip(last_page, k_rows) : k.size();
     return {b,
-            {q_offsets.data == nullptr ? b : 0, q.begin},
-            Range::within(q.size(), 0, q_length).end,
+            {q_offsets.exist() ? 0 : b, q.begin},
+            clip(q_length, q.size()),
             k.begin,
-            Range::within(std::min(wanted, int{kMaxLength}), 0, room).end};
+            clip(room, clip(k_length, kMaxLength) + new_keys)};
   }
 
   /// The keys that one of a request's queries sees.
@@ -109,9 +104,8 @@ struct Requests {
   /// Its batch or page, or kNoPage.
   [[nodiscard]] DROPFORGE_HOST_DEVICE int page_of(const Request& r, int key) const {
     if (!is_paged()) return keys == Keys::kBatched ? r.index : 0;
-    const std::int64_t page =
-        table.at(r.index * table_stride + (r.first_key + key / page_size) * entry_stride, kNoPage);
-    return page >= 0 && page < pages ? static_cast<int>(page) : kNoPage;
+    const int page = table.at(r.first_key + key / page_size, kNoPage, r.index * table_stride);
+    return page >= 0 && page < pages ? page : kNoPage;
   }
 
   [[nodiscard]] constexpr int row_of(const Request& r, int key) const {

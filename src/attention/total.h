@@ -41,7 +41,9 @@ struct Ending {
   /// What turns a row's sums of values into its result.
   [[nodiscard]] DROPFORGE_HOST_DEVICE float factor(Total total, int head) const {
     if (total.sum == 0) return 0.0F;
-    return 1 / (total.sum + std::exp2(sinks.value_or(-kInfinity, {}, head) * kLog2E - total.peak));
+    const float sink =
+        sinks.data == nullptr ? 0.0F : std::exp2(sinks.value({}, head) * kLog2E - total.peak);
+    return 1 / (total.sum + sink);
   }
 
   DROPFORGE_HOST_DEVICE void store_lse(Total total, Place at, int head) const {

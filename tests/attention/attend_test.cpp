@@ -162,6 +162,15 @@ TEST_P(Attend, TheNumberOfSplitsDoesNotMatter) {
   }
 }
 
+TEST_P(Attend, AShortChunkAfterALongContext) {
+  expect_close({.requests = {{75, 2200}, {20, 90}},
+                .width = 64,
+                .value_width = 64,
+                .cache = Cache::kPageTable,
+                .ragged_queries = true,
+                .window = kCausal});
+}
+
 TEST_P(Attend, ManyRequests) {
   Random random(1);
   for (const int most_queries : {1, 70}) {

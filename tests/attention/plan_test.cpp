@@ -17,6 +17,7 @@ attention::Plan plan_for(const AttentionSpec& spec, int compute_capability = 90)
 TEST(AttentionPlan, TheRowsOfAKeyHeadChooseTheKernel) {
   EXPECT_EQ(plan_for({{{16, 20}}, 8, 2}).kernel, Kernel::kDecode);
   EXPECT_EQ(plan_for({{{17, 20}}, 8, 2}).kernel, Kernel::kPrefill);
+  EXPECT_EQ(plan_for({{{100, 4000}}, 8, 2}).kernel, Kernel::kDecode);
   EXPECT_EQ(plan_for({.requests = {{200, 20}}, .fp8 = true}).kernel, Kernel::kDecode);
   for (const Latent form : {Latent::kJoined, Latent::kApart}) {
     EXPECT_EQ(plan_for(AttentionSpec{{{1, 20}}}.mla(8, form)).split.rows, 16);

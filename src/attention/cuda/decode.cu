@@ -64,10 +64,10 @@ template <class C>
 __device__ __forceinline__ void load_stages(const Arguments& args, Shared<C>& shared, int loader,
                                             int lane) {
   const Params& p = args.p;
-  const sm90::Reuse reuse = args.split.row_groups == 1 ? sm90::Reuse::kNever : sm90::Reuse::kLikely;
+  const sm90::Reuse reuse = args.split.reads_once ? sm90::Reuse::kNever : sm90::Reuse::kLikely;
   uint32_t turn = loader;
   int skip = loader;
-  shared.share.for_each_piece(args, loader == 0 && lane == 0, [&](const Piece& piece) {
+  shared.share.for_each_piece(args, loader == kLoaders - 1 && lane == 0, [&](const Piece& piece) {
 #pragma unroll 1
     for (; skip < piece.tiles.size(); skip += kLoaders, turn += kLoaders) {
       const KeyTile<C::kKeys, C::kBytes> keys(args, piece.request, piece.kv_head,
@@ -111,9 +111,14 @@ class Consumer {
       }
       shared_.released.arrive(turn_);
     }
-    finish<0>(piece, products, softmax, peers);
-    if (args_.p.rows(piece.request) > piece.first_row + 8)
-      finish<1>(piece, products, softmax, peers);
+#pragma unroll 1
+    for (int half = 0; half < 2 && piece.first_row + 8 * half < args_.p.rows(piece.request);
+         ++half) {
+      meet();
+      half == 0 ? spill<0>(products, softmax) : spill<1>(products, softmax);
+      meet();
+      join_rows(piece, 8 * half + warp_, peers);
+    }
     if constexpr (C::kTeamSize > 1) meet();
   }
 
@@ -145,18 +150,15 @@ class Consumer {
     }
   }
 
-  /// The upper or the lower eight rows of each band. Each warp then joins one of them.
+  /// The upper or the lower eight rows of each band.
   template <int kHalf>
-  __device__ __forceinline__ void finish(const Piece& piece, const Products& products,
-                                         const Softmax& softmax, int peers) const {
+  __device__ __forceinline__ void spill(const Products& products, const Softmax& softmax) const {
     const Total total = softmax.total(kHalf);
-    meet();
     products.template spill<kHalf>(shared_.sums[team()][lane_ / 4]);
     if (warp_ % C::kTeamSize == 0 && lane_ % 4 == 0) shared_.totals[team()][lane_ / 4] = total;
-    meet();
-    join_rows(piece, 8 * kHalf + warp_, peers);
   }
 
+  /// A warp takes one of those in each band, over the band's teams.
   __device__ __forceinline__ void join_rows(const Piece& piece, int first, int peers) const {
     constexpr int kRuns = ceil_div(C::kValueColumns, 4 * kWarpSize);
     const int rows = min(args_.p.rows(piece.request) - piece.first_row, 16 * bands_);
@@ -165,7 +167,7 @@ class Consumer {
       const int peer = lane_ % C::kTeams;
       const Total own = peer < peers ? shared_.totals[peer * bands_ + band][warp_] : Total{};
       const float peak = lane_max<1, C::kTeams>(own.peak);
-      const float share = share_of(own, peak);
+      const float share = share_of(own.peak, peak);
       const Total total{peak, lane_sum<1, C::kTeams>(share * own.sum)};
       float4 sums[kRuns] = {};
 #pragma unroll
@@ -180,11 +182,9 @@ class Consumer {
           y = {fmaf(by, x.x, y.x), fmaf(by, x.y, y.y), fmaf(by, x.z, y.z), fmaf(by, x.w, y.w)};
         }
       }
-      with_rows<typename C::Element>(args_, piece, [&](auto make) {
-        const auto to = make(row, total, lane_ == 0);
+      const auto to = row_of<typename C::Element>(args_, piece, row, total, lane_ == 0);
 #pragma unroll
-        for (int j = 0; j < kRuns; ++j) to.store(4 * (j * kWarpSize + lane_), sums[j]);
-      });
+      for (int j = 0; j < kRuns; ++j) to.store(4 * (j * kWarpSize + lane_), sums[j]);
     }
   }
 

@@ -172,11 +172,9 @@ class Consumer {
   __device__ __forceinline__ void store(const Piece& piece, const ValueSums<kColumns>& sums,
                                         const Total (&totals)[2], int first_column) const {
     const bool leads = first_column == 0 && lane() % 4 == 0;
-    with_rows<Element>(args_, piece, [&](auto make) {
-      const decltype(make(0, {}, leads)) rows[] = {make(row(), totals[0], leads),
-                                                   make(row() + 8, totals[1], leads)};
-      sums.store(rows, first_column, lane());
-    });
+    const Row<Element> rows[] = {row_of<Element>(args_, piece, row(), totals[0], leads),
+                                 row_of<Element>(args_, piece, row() + 8, totals[1], leads)};
+    sums.store(rows, first_column, lane());
   }
 
   const Arguments& args_;

@@ -2,8 +2,8 @@
 // token, so they share every key whatever the ratio.
 //
 //   consumer warpgroups   64 rows each: scores, softmax, and the sums of values
-//   the next warp         draws the block's tickets, and gathers their queries
-//   two more              fill a ring of keys and a ring of values
+//   the next warp         draws the block's tickets
+//   three more            fill a ring each: of keys, of values and of queries
 //
 // The softmax hides twice. A warpgroup starts the next scores and the last values together, and
 // exponentiates while the second product runs. And warpgroups start their products in turn.
@@ -50,7 +50,7 @@ struct Ring {
 
 template <class C>
 struct Shared {
-  static constexpr uint32_t kTickets = 2;
+  static constexpr uint32_t kTickets = kDealtRounds;
 
   Ring<C::kKeyChunks, C::kRows, C::kQueryDepth> q;
   Ring<C::kKeyChunks, C::kKeys, C::kDepth> k;
@@ -70,7 +70,7 @@ struct Shared {
     k_is.released.init(lane, C::kConsumers);
     v_is.released.init(lane, C::kConsumers);
     posted.init(lane, 1);
-    spent.init(lane, C::kConsumers + 2 * kWarpSize);
+    spent.init(lane, C::kConsumers + 3 * kWarpSize);
   }
 
   /// Calls body(ticket, its tiles of keys, its number) for each of the block's.
@@ -98,11 +98,17 @@ __device__ __forceinline__ void post_tickets(const Arguments& args, Shared<C>& s
       shared.posted.arrive(n);
     }
     if (ticket.request.queries == 0) return;
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void load_queries(const Params& p, Shared<C>& shared, int lane) {
+  shared.for_each_ticket([&](const Ticket& ticket, Range /*tiles*/, uint32_t n) {
     shared.q_is.released.wait_lap_before(n);
-    gather_queries<C::kKeyChunks>(shared.q[n], {0, C::kRows}, args.p, args.p.q, ticket.request,
+    gather_queries<C::kKeyChunks>(shared.q[n], {0, C::kRows}, p, p.q, ticket.request,
                                   ticket.kv_head, ticket.first_row, lane);
     shared.q_is.loaded.arrive_after_gathers(n);
-  }
+  });
 }
 
 template <class C, int kChunks>
@@ -144,11 +150,12 @@ class Consumer {
       } else {
         attend(softmax, sums, tiles, n);
       }
-      const auto final_row = [&](int i) {
-        return FinalRow<Element>(p_, ticket.request, ticket.kv_head, row() + 8 * i,
-                                 softmax.total(i), lane % 4 == 0);
+      const float scale = p_.value_scale(ticket.request, ticket.kv_head);
+      const auto whole = [&](int i) {
+        return Row<Element>::whole(p_, ticket.request, ticket.kv_head, row() + 8 * i,
+                                   softmax.total(i), scale, lane % 4 == 0);
       };
-      const FinalRow<Element> rows[] = {final_row(0), final_row(1)};
+      const Row<Element> rows[] = {whole(0), whole(1)};
       sums.store(rows, 0, lane);
     });
     if (group_ == 0) await_turn();
@@ -235,6 +242,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   }
   sm90::give_up_registers<C::kOtherRegisters>();
   if (role == 0) post_tickets(args, shared, lane);
+  if (role == 3) load_queries(args.p, shared, lane);
   if (role == 1) load_ring(args, shared, shared.k, shared.k_is, args.keys, args.p.k, lane);
   if (role == 2) load_ring(args, shared, shared.v, shared.v_is, args.second, args.p.v, lane);
 }

@@ -64,8 +64,9 @@ struct ValueSums {
     }
   }
 
-  template <class Row>
-  __device__ __forceinline__ void store(const Row (&rows)[2], int first_column, int lane) const {
+  template <class Element>
+  __device__ __forceinline__ void store(const Row<Element> (&rows)[2], int first_column,
+                                        int lane) const {
 #pragma unroll
     for (int i = 0; i < kSpans; ++i) store_rows(rows, spans[i], first_column + i * kSpan, lane);
   }

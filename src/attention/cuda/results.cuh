@@ -9,50 +9,39 @@
 namespace dropforge::attention::cuda {
 
 template <class Element>
-class FinalRow {
- public:
-  __device__ __forceinline__ FinalRow(const Params& p, const Request& r, int kv_head, int row,
-                                      Total total, bool leads)
-      : width_(row < p.rows(r) ? p.out.width : 0) {
+struct Row {
+  Element* to;
+  float factor;
+  int width;  ///< 0 for a row that does not exist
+
+  /// In `out`. Its sums are still to be multiplied by `scale`.
+  static __device__ __forceinline__ Row whole(const Params& p, const Request& r, int kv_head,
+                                              int row, Total total, float scale, bool leads) {
     const Query query = p.query(r, kv_head, row);
-    to_ = static_cast<Element*>(p.out.data) + p.out.index(query.place, query.head);
-    factor_ = p.ending.factor(total, query.head) * p.value_scale(r, kv_head);
-    if (leads && width_ != 0) p.ending.store_lse(total, query.place, query.head);
+    const bool exists = row < p.rows(r);
+    if (leads && exists) p.ending.store_lse(total, query.place, query.head);
+    return {static_cast<Element*>(p.out.data) + p.out.index(query.place, query.head),
+            p.ending.factor(total, query.head) * scale, exists ? p.out.width : 0};
+  }
+
+  /// In the workspace, where `index` counts the rows of all slots.
+  static __device__ __forceinline__ Row partial(const Split& split, int index, int width,
+                                                Total total, float scale, bool leads) {
+    if (leads && width != 0) split.logs[index] = total.peak + __log2f(total.sum);
+    return {reinterpret_cast<Element*>(split.outs) + int64_t{index} * width,
+            total.sum == 0 ? 0.0F : __fdividef(scale, total.sum), width};
   }
 
   __device__ __forceinline__ void store(int column, float4 x) const {
-    const uint2 four{pack<Element>(x.x * factor_, x.y * factor_),
-                     pack<Element>(x.z * factor_, x.w * factor_)};
-    if (column < width_) *reinterpret_cast<uint2*>(to_ + column) = four;
+    const uint2 four{pack<Element>(x.x * factor, x.y * factor),
+                     pack<Element>(x.z * factor, x.w * factor)};
+    if (column < width) *reinterpret_cast<uint2*>(to + column) = four;
   }
-
- private:
-  int width_;  ///< 0 for a row that does not exist
-  Element* to_;
-  float factor_;
-};
-
-class PartialRow {
- public:
-  /// `index` counts the rows of all slots.
-  __device__ __forceinline__ PartialRow(const Split& split, int index, int width, Total total,
-                                        bool leads)
-      : width_(width), to_(split.sums + int64_t{index} * width) {
-    if (leads && width != 0) split.totals[index] = total;
-  }
-
-  __device__ __forceinline__ void store(int column, float4 x) const {
-    if (column < width_) *reinterpret_cast<float4*>(to_ + column) = x;
-  }
-
- private:
-  int width_;
-  float* to_;
 };
 
 /// For sums that lie as softmax.cuh says. Neighbours trade, so that a quad fills whole sectors.
-template <class Row, int N>
-__device__ __forceinline__ void store_rows(const Row (&rows)[2], const float (&sums)[N],
+template <class Element, int N>
+__device__ __forceinline__ void store_rows(const Row<Element> (&rows)[2], const float (&sums)[N],
                                            int first_column, int lane) {
   const bool odd = lane % 2 != 0;
 #pragma unroll

@@ -39,7 +39,7 @@ class Share {
         hint_start(args, warp < kHinted ? warp : -1, hint);
       await_previous_kernel();
       forget_stale_reads();
-      if (threadIdx.x < 2) args.split.parts[2 * blockIdx.x + threadIdx.x].parts = 0;
+      if (threadIdx.x < 2) args.split.parts[2 * blockIdx.x + threadIdx.x].tiles = {};
     }
   }
 
@@ -56,15 +56,18 @@ class Share {
       const int size = uniform(cost(all, r));
       const Range own =
           Range::within(size, uniform(range_.begin) - start, uniform(range_.end) - start);
-      const int unit = round * split.siblings + blockIdx.x % split.siblings;
+      const int unit = round * split.siblings + int(blockIdx.x) % split.by_siblings;
       Piece piece{r,
-                  unit / split.row_groups,
-                  unit % split.row_groups * split.rows,
+                  unit / split.by_row_groups,
+                  unit % split.by_row_groups * split.rows,
                   {uniform(all.begin + own.begin), uniform(min(all.begin + own.end, all.end))},
                   Piece::kWhole};
       if (own.size() > 0 && uniform(piece.first_row < p.rows(r))) {
         if (own.size() < size) piece.slot = 2 * blockIdx.x + (own.begin == 0 ? 1 : 0);
-        if (own.size() < size && describes) describe(split, piece, {start, start + size});
+        if (own.size() < size && describes) {
+          split.parts[piece.slot] = {
+              r, piece.kv_head, piece.first_row, {start, start + size}, size_};
+        }
         __syncwarp();
         body(piece);
       }
@@ -105,8 +108,8 @@ class Share {
 
     const int of_warp = lane < kThreads / kWarpSize ? warp_sums_[lane] : 0;
     const int total = __reduce_add_sync(kAllLanes, of_warp);
-    const int size = (total + args.split.shares - 1) / unsigned(args.split.shares);
-    const int begin = blockIdx.x / args.split.siblings * size;
+    const int size = (total + args.split.shares - 1) / args.split.by_shares;
+    const int begin = int(blockIdx.x) / args.split.by_siblings * size;
     int start = __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0) + through - sum;
     if (threadIdx.x == 0) size_ = size, range_ = {begin, min(begin + size, total)};
     if (begin >= start && begin < start + sum) {
@@ -128,28 +131,20 @@ class Share {
     const Range all = tiles(p, r);
     const int size = max(all.size(), 1);
     const int round = min((range_.begin - start_) / size, split.rounds - 1);
-    const int unit = round * split.siblings + blockIdx.x % split.siblings;
-    const int kv_head = uniform(unit / split.row_groups);
+    const int unit = round * split.siblings + int(blockIdx.x) % split.by_siblings;
+    const int kv_head = uniform(unit / split.by_row_groups);
     if (nth >= 0) {
       const int tile = all.begin + (range_.begin - start_) % size + nth;
       if (uniform(nth < range_.size() && tile < all.end)) hint(r, kv_head, tile);
       return;
     }
-    const int first_row = unit % split.row_groups * split.rows;
+    const int first_row = unit % split.by_row_groups * split.rows;
     for (int row = first_row + threadIdx.x % kWarpSize;
          row < min(first_row + split.rows, p.rows(r)); row += kWarpSize) {
       const Query query = p.query(r, kv_head, row);
       const auto* q = static_cast<const uint16_t*>(p.q.data) + p.q.index(query.place, query.head);
       for (int column = 0; column < p.q.width; column += kChunkBytes / 2) hint_l2(q + column);
     }
-  }
-
-  __device__ __forceinline__ void describe(const Split& split, const Piece& piece,
-                                           Range unit) const {
-    const int first = unit.begin / size_;
-    split.parts[piece.slot] = {piece.request, piece.kv_head, piece.first_row,
-                               first * split.siblings + int(blockIdx.x % split.siblings),
-                               (unit.end - 1) / size_ - first + 1};
   }
 
   int warp_sums_[kThreads / kWarpSize];
@@ -159,20 +154,18 @@ class Share {
   int start_;  ///< of that request's tiles
 };
 
-/// Calls body(make), where make(row, total, leads) is the place for a row, counted in the unit.
-template <class Element, class Body>
-__device__ __forceinline__ void with_rows(const Arguments& args, const Piece& piece, Body body) {
+/// Where a row of a piece goes. `row` counts in the unit.
+template <class Element>
+__device__ __forceinline__ Row<Element> row_of(const Arguments& args, const Piece& piece, int row,
+                                               Total total, bool leads) {
   const Params& p = args.p;
-  if (piece.slot == Piece::kWhole) {
-    return body([&](int row, Total total, bool leads) {
-      return FinalRow<Element>(p, piece.request, piece.kv_head, piece.first_row + row, total,
+  const float scale = p.value_scale(piece.request, piece.kv_head);
+  if (piece.slot == Piece::kWhole)
+    return Row<Element>::whole(p, piece.request, piece.kv_head, piece.first_row + row, total, scale,
                                leads);
-    });
-  }
-  body([&](int row, Total total, bool leads) {
-    const int width = piece.first_row + row < p.rows(piece.request) ? p.v.width : 0;
-    return PartialRow(args.split, piece.slot * args.split.rows + row, width, total, leads);
-  });
+  const int width = piece.first_row + row < p.rows(piece.request) ? p.v.width : 0;
+  return Row<Element>::partial(args.split, piece.slot * args.split.rows + row, width, total, scale,
+                               leads);
 }
 
 }  // namespace dropforge::attention::cuda

@@ -15,9 +15,9 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
-/// What brings a part's sums to the peak of all parts.
-__device__ __forceinline__ float share_of(Total part, float peak) {
-  return part.peak == -kInfinity ? 0.0F : fast_exp2(part.peak - peak);
+/// What brings a part's sums from its own peak to that of all parts.
+__device__ __forceinline__ float share_of(float own, float peak) {
+  return own == -kInfinity ? 0.0F : fast_exp2(own - peak);
 }
 
 template <int N>

@@ -52,13 +52,13 @@ class TicketOffice {
  private:
   __device__ int row_tiles(const Request& r) const { return (args_.p.rows(r) + kRows - 1) / kRows; }
 
-  /// Without a counter, the second round runs backwards to pair short tiles with long ones.
+  /// The first rounds are dealt, to and fro, which pairs short tiles with long ones.
   __device__ __forceinline__ int64_t job_for(uint32_t n) const {
-    if (n == 0 || args_.counter == nullptr) {
+    if (n < kDealtRounds || args_.counter == nullptr) {
       return int64_t{n} * gridDim.x + (n % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
     }
     const unsigned drawn = lane_ == 0 ? atomicAdd(args_.counter, 1) : 0;
-    return int64_t{gridDim.x} + __shfl_sync(kAllLanes, drawn, 0);
+    return int64_t{gridDim.x} * kDealtRounds + __shfl_sync(kAllLanes, drawn, 0);
   }
 
   __device__ __forceinline__ void look_up(int first, int64_t before) {
