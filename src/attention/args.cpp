@@ -52,6 +52,11 @@ class KeysReader {
     r_.page_size = Divisor(r_.k_rows);
     r_.pages = static_cast<int>(k_.shape[0]);
     r_.table_size = static_cast<int>(table.shape[table.rank - 1]);
+    const bool dense = table.strides[table.rank - 1] == 1;
+    r_.table_bytes = dense && r_.count > 0
+                         ? (r_.count - 1) * r_.table_stride +
+                               std::int64_t{r_.table_size} * dtype_size(table.dtype)
+                         : 0;
     r_.most_pages = kMaxLength / r_.k_rows;
     r_.capacity = std::min(r_.table_size, r_.most_pages) * r_.k_rows;
   }

@@ -18,6 +18,7 @@ class Counts {
         size_(vector.size()),
         stride_(vector.stride * size_) {}
 
+  [[nodiscard]] constexpr const char* data() const { return data_; }
   [[nodiscard]] constexpr bool exist() const { return size_ != 0; }
 
   /// The nearest int to element `i`, or `absent` if there is no vector. `skip` counts bytes.

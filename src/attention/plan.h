@@ -48,7 +48,7 @@ constexpr Tile tile_of(Kernel kernel, Width w, int cache_bytes = 2) {
   return {w == Width::k64 ? 192 : 128, w == Width::k256 ? 80 : 128};
 }
 
-constexpr int kDealtRounds = 3;
+constexpr int kDealtRounds = 2;
 constexpr int kMaxParts = 160;
 
 /// Part of a unit, which is a request's keys for some rows of a key head. A block has at most two

@@ -54,6 +54,7 @@ struct Requests {
   int capacity = 0;               ///< the most keys that a request can have
   int most_pages = 0;             ///< whose rows together are at most kMaxLength
   std::int64_t table_stride = 0;  ///< between rows, in bytes
+  std::int64_t table_bytes = 0;   ///< from its first entry to its last, or 0 if a row has gaps
   Counts table;
   Counts k_offsets;
   Counts k_lengths;

@@ -22,7 +22,18 @@ __device__ __forceinline__ void await_previous_kernel() {
 #endif
 }
 
-/// For after that wait, in a thread that has read global memory before it: empties the L1.
+// Its two halves, for a kernel that has something to leave for the next one's start.
+
+__device__ __forceinline__ void only_await_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+/// By one thread of each block. What that thread has seen written, the next kernel sees at once.
+__device__ __forceinline__ void let_next_kernel_start() {
+  asm volatile("fence.release.gpu; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+/// Empties the L1, for a kernel that reads global memory before its wait.
 __device__ __forceinline__ void forget_stale_reads() {
   asm volatile("fence.acquire.gpu;" ::: "memory");
 }

@@ -122,6 +122,8 @@ def test_the_library_serves_flashinfers_definitions(tmp_path, device):
     sizes |= {"num_pages": 9, "num_kv_indices": 7}
     paths = sorted(root.glob("definitions/[gm][ql]a_*/*.json"))
     compared = "gqa_paged_decode_h6_kv1_d128_ps64", "mla_paged_prefill_causal_h8_ckv512_kpe64_ps1"
+    if device != "cpu":  # They read lengths on the host, so no graph could time them.
+        compared = ()
     for path in paths:
         made = json.loads(path.read_text())
         axes = {x: sizes[x] for x, axis in made["axes"].items() if axis["type"] == "var"}
@@ -132,7 +134,7 @@ def test_the_library_serves_flashinfers_definitions(tmp_path, device):
             arena.add(f"plain-{made['name']}", "main.py::run", text=text, returns=True)
     report = arena.judge("--solution", "all", "--all", *ONCE)
     assert statuses(report, "dropforge") == [PASSED] * len(paths), report
-    assert (report["passed"], report["accepted"]) == (len(paths) + 2, True), report
+    assert (report["passed"], report["accepted"]) == (len(paths) + len(compared), True), report
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])

@@ -20,9 +20,8 @@ namespace {
 constexpr int kLoaders = 4;
 constexpr int kConsumers = kDecodeWarps * kWarpSize;
 constexpr int kThreads = kConsumers + kLoaders * kWarpSize;
-constexpr int kHintedTiles = 4;
+constexpr int kHintedTiles = 2;
 constexpr int kConsumerBarrier = 1;
-constexpr int kTeamBarrier = 2;  ///< and the next three
 
 template <class Type, Width kWidth, bool kIsFp8>
 struct Config {
@@ -57,6 +56,7 @@ struct Shared {
   Total totals[C::kTeams][8];
   sm90::Signal<C::kDepth> loaded;
   sm90::Signal<C::kDepth> released;
+  sm90::Signal<2> scored[kDecodeWarps / 2];  ///< by team, if one has several warps
   Share<C::kKeys, kThreads> share;
 };
 
@@ -131,13 +131,14 @@ class Consumer {
   /// Over the team, in one order for all its warps.
   __device__ __forceinline__ void add_up(float (&scores)[kSlice / 2]) {
     constexpr int kFours = kSlice / 8;
-    auto& shares = shared_.scores[slices_++ % 2];
+    auto& shares = shared_.scores[slices_ % 2];
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       shares[warp_][i][lane_] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2],
                                  scores[4 * i + 3]};
     }
-    sync_threads<C::kTeamSize * kWarpSize>(kTeamBarrier + team());
+    shared_.scored[team()].arrive(slices_);
+    shared_.scored[team()].wait(slices_++);
 #pragma unroll
     for (int i = 0; i < kFours * C::kTeamSize; ++i) {
       const auto four = std::bit_cast<std::array<float, 4>>(
@@ -207,6 +208,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.loaded.init(lane, kLoadArrivals);
     shared.released.init(lane, kConsumers);
   }
+  if (C::kTeamSize > 1 && warp < C::kTeams)
+    shared.scored[warp].init(lane, C::kTeamSize * kWarpSize);
   __syncwarp();
   sm90::publish_tiles();
   shared.share.template open<kHintedTiles>(args, [&](const Request& r, int kv_head, int tile) {

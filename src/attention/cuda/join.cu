@@ -22,9 +22,14 @@ __device__ __forceinline__ int small_quotient(int x, int y) {
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
     join_kernel(const __grid_constant__ Params p, const __grid_constant__ Split split) {
-  await_previous_kernel();
+  // The parts were described before this kernel could start. One block must outlast the last
+  // kernel.
+  forget_stale_reads();
   const Part part = split.parts[blockIdx.x];
-  if (part.tiles.size() == 0) return;
+  if (part.tiles.size() == 0) {
+    if (blockIdx.x == 0) await_previous_kernel();
+    return;
+  }
   const int block = blockIdx.x / 2;
   const int first_share = unsigned(part.tiles.begin) / part.share_size;
   const int parts = unsigned(part.tiles.end - 1) / part.share_size - first_share + 1;
@@ -38,6 +43,7 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = threadIdx.x % kWarpSize;
   const int item_bits = __clz((parts - 1) / kInFlight) - 27;  // of a lane's number
   const int apart = kWarpSize >> item_bits;                   // a thread's parts
+  await_previous_kernel();
 
   for (int base = first + (threadIdx.x / kWarpSize << item_bits); base < end;
        base += kThreads / kWarpSize << item_bits) {

@@ -30,6 +30,7 @@ class Share {
   /// kHinted warps calls hint(request, kv_head, tile), and the next asks for the queries.
   template <int kHinted, class Hint>
   __device__ __forceinline__ void open(const Arguments& args, Hint hint) {
+    hint_table(args.p.requests);
 #pragma unroll 1
     for (bool rehearses = true;; rehearses = false) {
       find(args);
@@ -37,21 +38,21 @@ class Share {
       const int warp = uniform_warp();
       if (warp <= kHinted && uniform(range_.size()) > 0)
         hint_start(args, warp < kHinted ? warp : -1, hint);
-      await_previous_kernel();
+      only_await_previous_kernel();
       forget_stale_reads();
       if (threadIdx.x < 2) args.split.parts[2 * blockIdx.x + threadIdx.x].tiles = {};
     }
   }
 
-  /// Calls body(piece) for each of the block's. One thread of the block must describe the parts.
+  /// Calls body(piece) for each of the block's. One thread of the block must describe the parts,
+  /// and that lets join.cu start.
   template <class Body>
   __device__ __forceinline__ void for_each_piece(const Arguments& args, bool describes,
                                                  Body body) const {
     const Params& p = args.p;
     const Split& split = args.split;
-    if (uniform(range_.size()) <= 0) return;
     Request r = first_;
-    for (int start = uniform(start_), round = 0;;) {
+    for (int start = uniform(start_), round = 0; uniform(range_.size()) > 0;) {
       const Range all = tiles(p, r);
       const int size = uniform(cost(all, r));
       const Range own =
@@ -71,11 +72,12 @@ class Share {
         __syncwarp();
         body(piece);
       }
-      if ((start += size) >= uniform(range_.end)) return;
+      if ((start += size) >= uniform(range_.end)) break;
       if (++round < split.rounds && size > 0) continue;
       round = 0;
       r = p.requests.at(r.index + 1);
     }
+    if (describes) let_next_kernel_start();
   }
 
  private:
@@ -120,6 +122,12 @@ class Share {
       first_ = r, start_ = start;
     }
     __syncthreads();
+  }
+
+  /// The grid asks for a line with each thread, while the lengths are on their way.
+  static __device__ __forceinline__ void hint_table(const Requests& requests) {
+    const int64_t byte = 128 * int64_t{threadIdx.x * gridDim.x + blockIdx.x};
+    if (byte < requests.table_bytes) hint_l2(requests.table.data() + byte);
   }
 
   /// The share's `nth` tile if its first unit has that many, or with -1 that unit's queries.

@@ -37,10 +37,11 @@ class Softmax {
   /// `row` is the thread's upper one. Rows past the request's see what its last does.
   __device__ __forceinline__ Softmax(const Params& p, const Request& r, int kv_head, int row,
                                      int lane)
-      : softcap_(p.softcap), scale_(p.score_scale(r, kv_head) * kLog2E), column_(lane % 4 * 2) {
+      : softcap_(p.softcap), scale_(p.score_scale(r, kv_head) * kLog2E) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      keys_[i] = p.requests.visible(r, min((row + 8 * i) / p.by_group, r.queries - 1));
+      const Range keys = p.requests.visible(r, min((row + 8 * i) / p.by_group, r.queries - 1));
+      keys_[i] = {keys.begin - lane % 4 * 2, keys.end - lane % 4 * 2};
     }
   }
 
@@ -49,8 +50,8 @@ class Softmax {
   __device__ __forceinline__ float2 absorb(float (&scores)[N], int first_key) {
     float scale = scale_;
     if (softcap_ > 0) scale = cap(scores);
-    const bool clipped = first_key < keys_[1].begin || first_key + 2 * N > keys_[0].end;
-    if (__any_sync(kAllLanes, clipped)) mask(scores, first_key + column_);
+    const bool clipped = first_key < keys_[1].begin || first_key + 2 * N - 6 > keys_[0].end;
+    if (__any_sync(kAllLanes, clipped)) mask(scores, first_key);
 
     float peaks[4];  // two chains for each row
 #pragma unroll
@@ -94,19 +95,18 @@ class Softmax {
   }
 
   template <int N>
-  __device__ __forceinline__ void mask(float (&scores)[N], int own_key) const {
+  __device__ __forceinline__ void mask(float (&scores)[N], int first_key) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Range keys = keys_[i / 2 % 2];
       const int column = i / 4 * 8 + i % 2;
-      if (column < keys.begin - own_key || column >= keys.end - own_key) scores[i] = -kInfinity;
+      if (column < keys.begin - first_key || column >= keys.end - first_key) scores[i] = -kInfinity;
     }
   }
 
-  float softcap_;
-  float scale_;  ///< from a score to bits
-  int column_;
-  Range keys_[2];
+  const float& softcap_;
+  float scale_;      ///< from a score to bits
+  Range keys_[2];    ///< less the lane's first column
   Total totals_[2];  ///< with only this lane's share of each sum
 };
 
