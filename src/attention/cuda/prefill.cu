@@ -30,6 +30,8 @@ struct Config {
   static constexpr int kThreads = kConsumers + kWarpgroupSize;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
   static constexpr int kOtherRegisters = kGroups == 2 ? 40 : 32;
+  /// Three warpgroups hide one another well enough, and lack the registers for two tiles' weights.
+  static constexpr bool kOverlaps = kGroups == 2;
   static constexpr uint32_t kDepth = kWidth == Width::k64 ? 4 : 2;
   static constexpr uint32_t kQueryDepth = kWidth <= Width::k128 ? 2 : 1;
 };
@@ -201,11 +203,12 @@ class Consumer {
       pass_turn();
       sm90::wgmma_wait<1>(scores);
       shared_.k_is.released.arrive(turn_ + 1);
+      if (!C::kOverlaps) end_values();
       const float2 factors = softmax.absorb(scores, tile * C::kKeys);
       sm90::pin(scores);
       // This wait's branch also keeps ptxas from waiting for the product before the exponentials.
-      shared_.v_is.loaded.wait(turn_ + 1);
-      end_values();
+      shared_.v_is.loaded.wait(turn_ + (C::kOverlaps ? 1 : 0));
+      if (C::kOverlaps) end_values();
       sm90::to_operand<Element>(scores, weights);
       sums.rescale(factors);
     }

@@ -5,15 +5,10 @@
 #pragma once
 
 #include "attention/params.h"
+#include "core/activations.cuh"
 #include "core/warp.cuh"
 
 namespace dropforge::attention::cuda {
-
-/// Flushes what would be subnormal, which exp2f spends three more instructions on.
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 /// What brings a part's sums from its own peak to that of all parts.
 __device__ __forceinline__ float share_of(float own, float peak) {
@@ -67,11 +62,14 @@ class Softmax {
       total = {grows ? peak : total.peak, total.sum * factors[i]};
       bases[i] = total.peak == -kInfinity ? 0.0F : total.peak;
     }
+    float sums[4];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], scale, -bases[i / 2 % 2]));
-      totals_[i / 2 % 2].sum += scores[i];
+      sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
     }
+    totals_[0].sum += sums[0] + sums[1];
+    totals_[1].sum += sums[2] + sums[3];
     return {factors[0], factors[1]};
   }
 

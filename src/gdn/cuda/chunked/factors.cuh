@@ -1,6 +1,7 @@
 // The per-token scalars of a chunk: the norms of q and k, and each value head's gates.
 #pragma once
 
+#include "core/activations.cuh"
 #include "core/warp.cuh"
 #include "gdn/cuda/gates.cuh"
 #include "gdn/workspace.h"
@@ -9,11 +10,6 @@
 namespace dropforge::gdn::cuda::chunked {
 
 using sm90::Tile;
-
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 /// Calls visit(8 elements) along a token's row of q or k.
 template <class Visit>
