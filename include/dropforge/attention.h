@@ -73,9 +73,9 @@ struct Args {
   std::optional<Tensor> q_offsets;  ///< [B + 1]
   std::optional<Tensor> q_lengths;  ///< [B]: a request has only this many of its queries,
   std::optional<Tensor> k_lengths;  ///< [B]: and of its keys,
-  int new_keys = 0;                 ///< and this many more keys than k_lengths says.
-  /// With `q_offsets`, a promise that no request has more queries. 0 promises nothing, which gives
-  /// up the kernels for decode unless T itself is small.
+  int new_keys = 0;                 ///< and this many more keys, unless its length is negative.
+  /// With `q_offsets`, the most queries of a request, or 0 for T. It affects only speed: without
+  /// it, decode cannot be told from prefill.
   int max_q_length = 0;
   std::optional<Rotary> rotary;
 
@@ -93,7 +93,8 @@ struct Args {
   Backend backend = Backend::kAuto;
 };
 
-/// It depends on the card and the head sizes, and not on any length.
+/// It depends on the kernel that the shapes choose, and is at most 128 KiB for each of the card's
+/// SMs and 1% more. It does not grow with the context.
 std::size_t workspace_bytes(const Args& args);
 
 void attend(const Args& args, Workspace workspace = {}, Stream stream = nullptr);

@@ -121,8 +121,8 @@ def attend(
         q_lengths, k_lengths: [B]: a request has only this many of its queries and keys. Rows that
             no request has are not written.
         new_keys: Every request has this many more keys than `k_lengths` says.
-        max_q_length: With `q_offsets`, a promise that no request has more queries. 0 promises
-            nothing, which gives up the kernels for decode unless T itself is small.
+        max_q_length: With `q_offsets`, the most queries of any request. It only chooses the
+            kernel: without it, decode cannot be told from prefill unless T itself is small.
         rotary: More columns of q and of k, for the scores only: MLA's rotary part.
         scale: By default 1 / sqrt(D), with any rotary columns.
         window: Query i has the position p = i + Lk - Lq, and sees the keys from p - window[0] to

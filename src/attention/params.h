@@ -35,6 +35,12 @@ struct Params {
             {r.first_query.outer, r.first_query.row + token}};
   }
 
+  /// The keys that any of these rows sees. The last may lie past the request's.
+  [[nodiscard]] constexpr Range visible(const Request& r, Range some) const {
+    return requests.visible(r, Range{std::min(some.begin / by_group, r.queries),
+                                     std::min((some.end - 1) / by_group + 1, r.queries)});
+  }
+
   [[nodiscard]] DROPFORGE_HOST_DEVICE float score_scale(const Request& r, int kv_head) const {
     return scale * k_scales.value_or(1.0F, {r.index}, kv_head);
   }

@@ -12,9 +12,8 @@
 namespace dropforge::attention {
 namespace {
 
-/// Keeps the kernels' counts of tiles inside an int.
-constexpr std::int64_t kMaxTiles = 1 << 30;
 constexpr int kSwizzleRows = 8;
+constexpr int kMostRowGroups = 4;
 constexpr int kMostHeadsInSection = 8;
 
 bool is_latent(const Params& p) {
@@ -84,15 +83,19 @@ int largest_divisor(int n, int most, auto suits) {
   return divisor;
 }
 
+/// For one key head, in all requests together.
+std::int64_t most_tiles_of_rows(const Params& p, int rows) {
+  const int all = p.q.rows * p.group_size;
+  if (p.requests.q_offsets.exist()) return all / rows + std::min(p.requests.count, p.q.rows);
+  return std::min<std::int64_t>(std::int64_t{p.requests.count} * ceil_div(all, rows),
+                                kMaxTiles + 1);
+}
+
 /// These return the most tiles that there can be.
-std::int64_t plan_prefill(const Call& call, int sms, Plan& plan, Carver& carver) {
+std::int64_t plan_prefill(int sms, Plan& plan, Carver& carver) {
   const Params& p = plan.params;
-  const int rows = tile_of(plan.kernel, plan.width).rows;
-  const int all_rows = p.q.rows * p.group_size;
-  const std::int64_t each = !p.requests.q_offsets.exist()
-                                ? std::int64_t{p.requests.count} * ceil_div(all_rows, rows)
-                                : all_rows / rows + std::min(p.requests.count, call.params.q.rows);
-  const std::int64_t tiles = std::min(each, kMaxTiles + 1) * p.k.heads;
+  const std::int64_t tiles =
+      most_tiles_of_rows(p, tile_of(plan.kernel, plan.width).rows) * p.k.heads;
   plan.blocks = static_cast<int>(std::min<std::int64_t>(tiles, sms));
   if (tiles > kDealtRounds * std::int64_t{sms}) plan.counter = carver.take<int>(1);
   // Tiles that run together should share keys in the L2, and the shortest should come last.
@@ -110,17 +113,28 @@ std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
   s.rows = plan.kernel == Kernel::kLatent
                ? tile.rows
                : std::clamp<int>(std::bit_ceil<unsigned>(rows), 16, tile.rows);
-  const int row_groups = ceil_div(rows, s.rows);
+  // A pass is a whole request if all have the same few rows. Otherwise it is about one token, so
+  // that a short request beside long ones leaves no sibling idle.
+  const bool even = !p.requests.q_offsets.exist() && !p.requests.q_lengths.exist() &&
+                    rows <= kMostRowGroups * s.rows;
+  const int row_groups = ceil_div(even ? rows : p.group_size, s.rows);
   const int units = row_groups * p.k.heads;
+  s.pass_rows = row_groups * s.rows;
   s.siblings = largest_divisor(units, sms, [&](int n) { return 10 * (sms % n) <= sms; });
   s.rounds = units / s.siblings;
-  const std::int64_t per_unit = ceil_div(p.requests.capacity, tile.keys) + 1;
+  const std::int64_t window =
+      std::int64_t{p.requests.left} + p.requests.right + s.rows / p.group_size + 2;
+  s.window_tiles =
+      static_cast<int>(std::min<std::int64_t>(window, p.requests.capacity) / tile.keys + 2);
   const std::int64_t tiles =
-      std::min(std::int64_t{p.requests.count} * s.rounds, kMaxTiles) * per_unit;
+      std::min<std::int64_t>(most_tiles_of_rows(p, s.pass_rows) * s.rounds, kMaxTiles) *
+      s.window_tiles;
   s.shares = static_cast<int>(std::min<std::int64_t>({sms / s.siblings, tiles, kMaxParts}));
-  s.reads_once = row_groups == 1;
+  s.reads_once = rows <= s.rows;
   s.by_row_groups = Divisor(row_groups);
+  s.by_pass_rows = Divisor(s.pass_rows);
   s.by_siblings = Divisor(s.siblings);
+  s.by_rounds = Divisor(s.rounds);
   s.by_shares = Divisor(s.shares);
   plan.blocks = s.shares * s.siblings;
   const std::int64_t slots = 2 * std::int64_t{sms};
@@ -163,8 +177,9 @@ Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
 
   const auto lay_out = [&](void* start) {
     Carver carver(start);
-    const std::int64_t tiles =
-        (plan.kernel == Kernel::kPrefill ? plan_prefill : plan_split)(call, sms, plan, carver);
+    const std::int64_t tiles = plan.kernel == Kernel::kPrefill
+                                   ? plan_prefill(sms, plan, carver)
+                                   : plan_split(call, sms, plan, carver);
     return std::pair(tiles, carver.measured_bytes());
   };
   const auto [tiles, bytes] = lay_out(nullptr);

@@ -48,6 +48,8 @@ constexpr Tile tile_of(Kernel kernel, Width w, int cache_bytes = 2) {
   return {w == Width::k64 ? 192 : 128, w == Width::k256 ? 80 : 128};
 }
 
+/// Keeps the kernels' counts of tiles inside an int.
+constexpr int kMaxTiles = 1 << 30;
 constexpr int kDealtRounds = 2;
 constexpr int kMaxParts = 160;
 
@@ -61,17 +63,19 @@ struct Part {
   int share_size;
 };
 
-/// How the kernels for decode share out the keys. Neighbouring blocks are siblings: they walk the
-/// same keys at the same time, for different heads or rows.
+/// How the kernels for decode share out the keys. A request's rows go in passes, and a pass's units
+/// in rounds. Neighbouring blocks are siblings: they take a round's units, and so walk the same
+/// keys at the same time, for different heads or rows.
 struct Split {
   int rows = 0;  ///< of a unit
+  int pass_rows = 0;
   int siblings = 1;
-  int rounds = 1;          ///< of that many units, in a request
+  int rounds = 1;          ///< in a pass
   int shares = 1;          ///< blocks / siblings
+  int window_tiles = 0;    ///< the most that a unit can see
   bool reads_once = true;  ///< No two units have the same keys.
-  Divisor by_row_groups;   ///< the units of a key head
-  Divisor by_siblings;
-  Divisor by_shares;
+  Divisor by_row_groups;   ///< the units of a key head in a pass
+  Divisor by_pass_rows, by_siblings, by_rounds, by_shares;
   // In the workspace, with two slots for each block.
   Part* parts = nullptr;
   float* logs = nullptr;          ///< [slot, row]: the LSE in bits

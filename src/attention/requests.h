@@ -85,7 +85,7 @@ struct Requests {
             {q_offsets.exist() ? 0 : b, q.begin},
             clip(q_length, q.size()),
             k.begin,
-            clip(room, clip(k_length, kMaxLength) + new_keys)};
+            k_length < 0 ? 0 : clip(room, clip(k_length, kMaxLength) + new_keys)};
   }
 
   /// The keys that one of a request's queries sees.

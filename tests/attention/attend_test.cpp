@@ -171,6 +171,35 @@ TEST_P(Attend, AShortChunkAfterALongContext) {
                 .window = kCausal});
 }
 
+TEST_P(Attend, AChunkBesideDecodesWhateverTheHint) {
+  for (const attention::Window window :
+       {kCausal, attention::Window{70, 0}, attention::Window{3, 140}}) {
+    for (const int sms : {0, 5}) {
+      AttentionSpec spec{.requests = {{1, 200}, {150, 600}, {1, 0}, {1, 333}},
+                         .fp8 = true,
+                         .cache = Cache::kPageTable,
+                         .ragged_queries = true,
+                         .window = window,
+                         .max_sms = sms};
+      for (const bool latent : {false, true}) {
+        if (latent) spec.mla(70).requests[1].queries = 5, spec.fp8 = false;
+        AttentionScene scene(GetParam(), spec);
+        if (sms != 0) scene.args().max_q_length = 2;
+        EXPECT_TRUE(scene.run().is_close());
+      }
+    }
+  }
+}
+
+TEST_P(Attend, ANegativeLengthHasNoNewKeys) {
+  AttentionScene scene(GetParam(), {{{1, 0}, {1, 9}}});
+  const Array& k_lengths = scene.integers()[3];
+  k_lengths.set_integers({-1, 7});
+  k_lengths.memory->upload();
+  scene.args().new_keys = 2;
+  EXPECT_TRUE(scene.run().is_close());
+}
+
 TEST_P(Attend, ManyRequests) {
   Random random(1);
   for (const int most_queries : {1, 70}) {
@@ -243,7 +272,7 @@ TEST_P(Attend, AGraphFollowsLengthsAndPages) {
       });
       Requests requests = spec.requests;
       for (int turn = 0; turn < 2; ++turn) {
-        std::ranges::rotate(requests, requests.begin() + 1);
+        std::rotate(requests.begin(), requests.begin() + 1, requests.end());
         for (Lengths& r : requests) r.keys = (r.keys + 97) % 301;
         scene.assign(requests);
         EXPECT_TRUE(scene.run(replay).is_close());

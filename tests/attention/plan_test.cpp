@@ -48,6 +48,27 @@ TEST(AttentionPlan, SiblingsLeaveFewSmsIdle) {
   }
 }
 
+TEST(AttentionPlan, ALongChunkLeavesTheDecodesBesideItEverySm) {
+  for (const int chunk : {61, 64}) {
+    AttentionSpec spec{.requests = {{chunk, 4200}, {1, 5}},
+                       .heads = 32,
+                       .kv_heads = 8,
+                       .width = 16,
+                       .value_width = 16,
+                       .fp8 = true,
+                       .ragged_queries = true};
+    EXPECT_EQ(plan_for(spec).split.siblings, 8);
+    EXPECT_EQ(plan_for(spec).split.shares, 16);
+    spec.fp8 = false;
+    EXPECT_EQ(plan_for(spec.mla(128)).split.siblings, 2);
+  }
+}
+
+TEST(AttentionPlan, AWindowBoundsAUnitsTiles) {
+  EXPECT_LE(
+      plan_for({.requests = {{300, 9000}}, .fp8 = true, .window = {127, 0}}).split.window_tiles, 3);
+}
+
 TEST(AttentionPlan, TheWorkspaceDoesNotGrowWithTheContext) {
   EXPECT_EQ(plan_for({{{1, 10}}}).workspace_bytes,
             plan_for({std::vector<Lengths>(4, {1, 5000})}).workspace_bytes);

@@ -219,7 +219,7 @@ TEST_P(Grouped, AGraphFollowsTheRouting) {
       gemm::multiply(product.args(), product.workspace(), stream);
     });
     for (int turn = 0; turn < 3; ++turn) {
-      std::ranges::rotate(counts, counts.begin() + 1);
+      std::rotate(counts.begin(), counts.begin() + 1, counts.end());
       product.layouts().assign(counts);
       EXPECT_TRUE(product.run(replay).is_close());
     }

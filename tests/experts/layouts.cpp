@@ -68,7 +68,7 @@ std::vector<Integers> Layouts::by_slot(const std::vector<int>& counts) {
   if (a_.rows == Rows::kChoices) {
     // The map has the experts backwards at its odd ids. Its even ids are elsewhere.
     Integers map(2 * std::int64_t{experts()}, -1);
-    for (int e = 0; e < experts(); ++e) map[map.size() - 1 - 2 * std::size_t(e)] = e;
+    for (int e = 0; e < experts(); ++e) map[map.size() - 1 - 2 * static_cast<std::size_t>(e)] = e;
     map[0] = experts();
     Integers ids;
     for (const int e : owners_) {

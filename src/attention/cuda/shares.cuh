@@ -52,17 +52,11 @@ class Share {
     const Params& p = args.p;
     const Split& split = args.split;
     Request r = first_;
-    for (int start = uniform(start_), round = 0; uniform(range_.size()) > 0;) {
-      const Range all = tiles(p, r);
-      const int size = uniform(cost(all, r));
+    for (int start = uniform(start_), round = uniform(round_); uniform(range_.size()) > 0;) {
+      const int size = uniform(unit_size(args, r));
       const Range own =
           Range::within(size, uniform(range_.begin) - start, uniform(range_.end) - start);
-      const int unit = round * split.siblings + int(blockIdx.x) % split.by_siblings;
-      Piece piece{r,
-                  unit / split.by_row_groups,
-                  unit % split.by_row_groups * split.rows,
-                  {uniform(all.begin + own.begin), uniform(min(all.begin + own.end, all.end))},
-                  Piece::kWhole};
+      Piece piece = piece_of(args, r, round, own);
       if (own.size() > 0 && uniform(piece.first_row < p.rows(r))) {
         if (own.size() < size) piece.slot = 2 * blockIdx.x + (own.begin == 0 ? 1 : 0);
         if (own.size() < size && describes) {
@@ -73,7 +67,7 @@ class Share {
         body(piece);
       }
       if ((start += size) >= uniform(range_.end)) break;
-      if (++round < split.rounds && size > 0) continue;
+      if (++round < uniform(rounds(args, r))) continue;
       round = 0;
       r = p.requests.at(r.index + 1);
     }
@@ -83,12 +77,33 @@ class Share {
  private:
   static __device__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 
-  static __device__ Range tiles(const Params& p, const Request& r) {
-    return tiles_of<kKeys>(p.requests.visible(r, Range{0, r.queries}));
+  static __device__ int rounds(const Arguments& args, const Request& r) {
+    const Split& split = args.split;
+    return (args.p.rows(r) + split.pass_rows - 1) / split.by_pass_rows * split.rounds;
   }
-  /// Queries that see no key must still get their zeros from some block.
-  static __device__ int cost(Range tiles, const Request& r) {
-    return r.queries == 0 ? 0 : max(tiles.size(), 1);
+
+  /// The same for all of a request's units, and at least their tiles. Queries that see no key must
+  /// still get their zeros from some block.
+  static __device__ int unit_size(const Arguments& args, const Request& r) {
+    const Range all = tiles_of<kKeys>(args.p.requests.visible(r, Range{0, r.queries}));
+    return r.queries == 0 ? 0 : max(min(all.size(), args.split.window_tiles), 1);
+  }
+
+  /// Of the block's unit in a round, with `own` counted from that unit's first tile.
+  static __device__ __forceinline__ Piece piece_of(const Arguments& args, const Request& r,
+                                                   int round, Range own) {
+    const Params& p = args.p;
+    const Split& split = args.split;
+    const int unit = round % split.by_rounds * split.siblings + int(blockIdx.x) % split.by_siblings;
+    const int row =
+        round / split.by_rounds * split.pass_rows + unit % split.by_row_groups * split.rows;
+    const Range all = tiles_of<kKeys>(p.visible(r, {row, row + split.rows}));
+    const Range tiles = Range::within(all.end, all.begin + own.begin, all.begin + own.end);
+    return {r,
+            uniform(unit / split.by_row_groups),
+            row,
+            {uniform(tiles.begin), uniform(tiles.end)},
+            Piece::kWhole};
   }
 
   __device__ __forceinline__ void find(const Arguments& args) {
@@ -98,28 +113,32 @@ class Share {
     const int each = (requests.count + kThreads - 1) / kThreads;
     const Range own = Range::within(requests.count, threadIdx.x * each, (threadIdx.x + 1) * each);
     const auto cost_of = [&](const Request& r) {
-      return cost(tiles(args.p, r), r) * args.split.rounds;
+      return int64_t{unit_size(args, r)} * rounds(args, r);
     };
     Request r;
-    int sum = 0;
+    int64_t sum = 0;
 #pragma unroll 1
     for (int b = own.end - 1; b >= own.begin; --b) sum += cost_of(r = requests.at(b));
-    const int through = lane_prefix_sum(sum, lane);
-    if (lane == kWarpSize - 1) warp_sums_[warp] = through;
+    const int64_t through = lane_prefix_sum(sum, lane);
+    if (lane == kWarpSize - 1) warp_sums_[warp] = std::min<int64_t>(through, 2U * kMaxTiles - 1);
     __syncthreads();
 
+    // Only requests that overlap can have more tiles than the plan allows, and they get no work.
     const int of_warp = lane < kThreads / kWarpSize ? warp_sums_[lane] : 0;
-    const int total = __reduce_add_sync(kAllLanes, of_warp);
+    const bool fits = __reduce_add_sync(kAllLanes, of_warp / 16) <= kMaxTiles / 16;
+    const int total = __reduce_add_sync(kAllLanes, fits ? of_warp : 0);
     const int size = (total + args.split.shares - 1) / args.split.by_shares;
     const int begin = int(blockIdx.x) / args.split.by_siblings * size;
-    int start = __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0) + through - sum;
+    int start = __reduce_add_sync(kAllLanes, fits && lane < warp ? of_warp : 0) + through - sum;
     if (threadIdx.x == 0) size_ = size, range_ = {begin, min(begin + size, total)};
-    if (begin >= start && begin < start + sum) {
+    if (fits && begin >= start && begin < start + sum) {
       while (r.index + 1 < own.end && start + cost_of(r) <= begin) {
         start += cost_of(r);
         r = requests.at(r.index + 1);
       }
-      first_ = r, start_ = start;
+      const unsigned per_round = max(unit_size(args, r), 1);
+      const int round = begin - start < per_round ? 0 : (begin - start) / per_round;
+      first_ = r, round_ = round, start_ = start + round * per_round;
     }
     __syncthreads();
   }
@@ -134,22 +153,16 @@ class Share {
   template <class Hint>
   __device__ __forceinline__ void hint_start(const Arguments& args, int nth, Hint hint) const {
     const Params& p = args.p;
-    const Split& split = args.split;
-    const Request r = first_;
-    const Range all = tiles(p, r);
-    const int size = max(all.size(), 1);
-    const int round = min((range_.begin - start_) / size, split.rounds - 1);
-    const int unit = round * split.siblings + int(blockIdx.x) % split.by_siblings;
-    const int kv_head = uniform(unit / split.by_row_groups);
+    const Piece piece =
+        piece_of(args, first_, round_, {range_.begin - start_, range_.end - start_});
+    const Request& r = piece.request;
     if (nth >= 0) {
-      const int tile = all.begin + (range_.begin - start_) % size + nth;
-      if (uniform(nth < range_.size() && tile < all.end)) hint(r, kv_head, tile);
+      if (nth < piece.tiles.size()) hint(r, piece.kv_head, piece.tiles.begin + nth);
       return;
     }
-    const int first_row = unit % split.by_row_groups * split.rows;
-    for (int row = first_row + threadIdx.x % kWarpSize;
-         row < min(first_row + split.rows, p.rows(r)); row += kWarpSize) {
-      const Query query = p.query(r, kv_head, row);
+    const int end = min(piece.first_row + args.split.rows, p.rows(r));
+    for (int row = piece.first_row + threadIdx.x % kWarpSize; row < end; row += kWarpSize) {
+      const Query query = p.query(r, piece.kv_head, row);
       const auto* q = static_cast<const uint16_t*>(p.q.data) + p.q.index(query.place, query.head);
       for (int column = 0; column < p.q.width; column += kChunkBytes / 2) hint_l2(q + column);
     }
@@ -159,7 +172,8 @@ class Share {
   int size_;     ///< of every share but the last
   Range range_;  ///< this one
   Request first_;
-  int start_;  ///< of that request's tiles
+  int round_;
+  int start_;  ///< of that round's tiles
 };
 
 /// Where a row of a piece goes. `row` counts in the unit.

@@ -44,9 +44,8 @@ class TicketOffice {
     const int per_section = row_tiles(r) * args_.section;
     const int left = of(end_) - job - 1;  // counts down within the request
     const int row = left % per_section / args_.section * kRows;
-    const Range queries{row / p.by_group, (min(row + kRows, p.rows(r)) - 1) / p.by_group + 1};
     return {r, left / per_section * args_.section + left % args_.section, row,
-            tiles_of<kKeys>(p.requests.visible(r, queries))};
+            tiles_of<kKeys>(p.visible(r, {row, row + kRows}))};
   }
 
  private:

@@ -32,7 +32,7 @@ struct GateCurve {
 
 /// log2(1 + 2^x), to 1e-4 of itself however small that is.
 __device__ __forceinline__ float softplus2(float x) {
-  const float small = chunked::fast_exp2(-fabsf(x));
+  const float small = fast_exp2(-fabsf(x));
   float logarithm;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(1.0F + small));
   return fmaxf(x, 0.0F) + (small < 0x1p-6F ? small * (kLog2E - kLog2E / 2 * small) : logarithm);
@@ -40,7 +40,7 @@ __device__ __forceinline__ float softplus2(float x) {
 
 /// 1 / (1 + 2^x)
 __device__ __forceinline__ float logistic2(float x) {
-  float y = 1.0F + chunked::fast_exp2(x);
+  float y = 1.0F + fast_exp2(x);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
   return y;
 }
@@ -91,9 +91,9 @@ __device__ __forceinline__ Quad to_decays(DecayForm form, const GateCurve& curve
   const Quad total = Quad::of([&](int i) {
     float sum = rows[0].at[i];
     for (int t = 1; t < kStrip; ++t) sum += rows[t].at[i];
-    return chunked::fast_exp2(sum);
+    return fast_exp2(sum);
   });
-  update([](float x, int, int) { return chunked::fast_exp2(x); });
+  update([](float x, int, int) { return fast_exp2(x); });
   return total;
 }
 
