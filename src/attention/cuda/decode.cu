@@ -67,7 +67,7 @@ __device__ __forceinline__ void load_stages(const Arguments& args, Shared<C>& sh
   const sm90::Reuse reuse = args.split.reads_once ? sm90::Reuse::kNever : sm90::Reuse::kLikely;
   uint32_t turn = loader;
   int skip = loader;
-  shared.share.for_each_piece(args, loader == kLoaders - 1 && lane == 0, [&](const Piece& piece) {
+  shared.share.for_each_piece(args, false, [&](const Piece& piece) {
 #pragma unroll 1
     for (; skip < piece.tiles.size(); skip += kLoaders, turn += kLoaders) {
       const KeyTile<C::kKeys, C::kBytes> keys(args, piece.request, piece.kv_head,
@@ -224,7 +224,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   sm90::take_registers<216>();
   Consumer<C> consumer(args, shared, warp, lane);
-  shared.share.for_each_piece(args, false, [&](const Piece& piece) { consumer.run(piece); });
+  shared.share.for_each_piece(args, threadIdx.x == kConsumers - 1,
+                              [&](const Piece& piece) { consumer.run(piece); });
 }
 
 template <class Element, Width kWidth, bool kFp8 = false>

@@ -44,34 +44,39 @@ class Share {
     }
   }
 
-  /// Calls body(piece) for each of the block's. One thread of the block must describe the parts,
-  /// and that lets join.cu start.
+  /// Calls body(piece) for each of the block's. One thread of the block must describe the parts.
+  /// It lets join.cu start before the last piece, so that the join's blocks with no part pass
+  /// through idle SMs meanwhile.
   template <class Body>
   __device__ __forceinline__ void for_each_piece(const Arguments& args, bool describes,
                                                  Body body) const {
     const Params& p = args.p;
     const Split& split = args.split;
     Request r = first_;
-    for (int start = uniform(start_), round = uniform(round_); uniform(range_.size()) > 0;) {
+    if (uniform(range_.size()) <= 0) {
+      if (describes) let_next_kernel_start();
+      return;
+    }
+    for (int start = uniform(start_), round = uniform(round_);;) {
       const int size = uniform(unit_size(args, r));
       const Range own =
           Range::within(size, uniform(range_.begin) - start, uniform(range_.end) - start);
       Piece piece = piece_of(args, r, round, own);
-      if (own.size() > 0 && uniform(piece.first_row < p.rows(r))) {
-        if (own.size() < size) piece.slot = 2 * blockIdx.x + (own.begin == 0 ? 1 : 0);
-        if (own.size() < size && describes) {
+      const bool works = own.size() > 0 && uniform(piece.first_row < p.rows(r));
+      if (works && own.size() < size) {
+        piece.slot = 2 * blockIdx.x + (own.begin == 0 ? 1 : 0);
+        if (describes)
           split.parts[piece.slot] = {
               r, piece.kv_head, piece.first_row, {start, start + size}, size_};
-        }
-        __syncwarp();
-        body(piece);
       }
-      if ((start += size) >= uniform(range_.end)) break;
+      if (describes && start + size >= range_.end) let_next_kernel_start();
+      __syncwarp();
+      if (works) body(piece);
+      if ((start += size) >= uniform(range_.end)) return;
       if (++round < uniform(rounds(args, r))) continue;
       round = 0;
       r = p.requests.at(r.index + 1);
     }
-    if (describes) let_next_kernel_start();
   }
 
  private:
