@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -16,6 +15,7 @@ _PATH = str(files("dropforge") / "libdropforge_ffi.so")
 _MODULE = tvm_ffi.load_module(_PATH)
 _SYMBOLS = ctypes.PyDLL(_PATH)
 _LIBRARY = torch.library.Library("dropforge", "DEF")  # type: ignore[no-untyped-call]
+_CACHE_TAG = "+dropforge-offsets"
 
 # See src/ffi/shortcut.cpp.
 _shortcut = _SYMBOLS.dropforge_shortcut
@@ -51,11 +51,14 @@ def _fake(*values: object) -> None:
         _lower_storage_offsets()
 
 
-@cache
 def _lower_storage_offsets() -> None:
     """Inductor takes a written view's symbolic offset for 0, so V would land on K in one pool."""
     from torch._inductor.lowering import lowerings
     from torch._inductor.virtualized import V
+
+    # Its cache on disk does not know of lowerings, and would serve a graph made without this one.
+    if _CACHE_TAG not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += _CACHE_TAG
 
     def offset(_: object) -> object:
         traced = V.graph.current_node.meta["val"]

@@ -1,5 +1,7 @@
 """dropforge.attention.rope_and_append."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -219,6 +221,28 @@ def test_captured_and_compiled_calls_follow_their_places(device, mode):
         step(first_q.clone(), wanted)
         assert_same_bits(pool, wanted)
         assert_turned(q, first_q, positions[:, None], rotation)
+
+
+@pytest.mark.inductor
+def test_a_graph_that_inductor_cached_without_offsets_is_not_reused(device):
+    from torch._inductor.lowering import lowerings
+
+    k, v = randn(2, 3, 5, 64, device=device)
+    slots = ints([0, 1, 2], device)
+
+    def append(pool):
+        rope_and_append(None, k, v, cache=Cache(pool[:, 0], pool[:, 1], slots))
+
+    def appended():
+        pool = nans(7, 2, 4, 5, 64, device=device)
+        compiled(append, "inductor")(pool)
+        return pool[0, :, :3]
+
+    with torch.compiler.config.patch(cache_key_tag=""):
+        with patch.dict(lowerings), patch("dropforge._native._lower_storage_offsets"):
+            lowerings.pop(torch.ops.aten.sym_storage_offset.default, None)
+            appended()
+        assert torch.equal(appended(), torch.stack([k, v]))
 
 
 def zeros(*shape, dtype=torch.bfloat16):
