@@ -7,4 +7,5 @@ if(DROPFORGE_CUDA)
 endif()
 
 add_subdirectory(convert)
+add_subdirectory(dense)
 add_subdirectory(grouped)

@@ -1,0 +1,205 @@
+// What Hopper's two dense kernels share: a ring of stages, each a step of both operands, and the
+// products that drain it.
+//
+// TMA fills a stage in slabs of 64 x 128 bytes. A slab's rows run along K, or for a transposed
+// operand across it, and wgmma reads either. Dtypes and transposes pick a loop, not a kernel.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/warp.cuh"
+#include "gemm/dense/cuda/launch.cuh"
+#include "sm90/signal.cuh"
+#include "sm90/tma.cuh"
+#include "sm90/wgmma_shared.cuh"
+
+namespace dropforge::dense::cuda {
+
+constexpr int kGroups = kLeftRows / kSlabRows;
+constexpr int kConsumers = kGroups * sm90::kWarpgroupSize;
+constexpr int kLoaderWarp = kConsumers / kWarpSize;
+
+/// Maps a matrix that has_aligned_rows.
+inline sm90::TileMap map_rows(const Matrix& m, int box_rows = kSlabRows) {
+  return sm90::make_tile_map(m.data, dtype_size(m.dtype), {m.columns, m.rows, 1, 1},
+                             {m.row_stride, 0, 0}, {static_cast<unsigned>(box_rows)});
+}
+
+/// An operand as TMA sees it.
+struct Source {
+  sm90::TileMap maps[2];  ///< If gated, even slabs come from the first, which is the gate's.
+  bool gated;
+  bool transposed;
+  int step_columns;
+
+  static Source of(const Matrix& m, const Matrix* gate, int box_rows) {
+    const bool transposed = !has_aligned_rows(m);
+    const auto map = [&](const Matrix& x) {
+      return map_rows(transposed ? x.transposed() : x, box_rows);
+    };
+    const sm90::TileMap own = map(m);
+    return {{gate != nullptr ? map(*gate) : own, own},
+            gate != nullptr,
+            transposed,
+            kStepBytes / dtype_size(m.dtype)};
+  }
+
+  /// Slab `i` of a tile that starts at `first_row`.
+  __device__ __forceinline__ sm90::TileAt slab(int first_row, int i, int step) const {
+    const int row = first_row + (gated ? i / 2 : i) * kSlabRows;
+    const int k = step * step_columns;
+    return {maps[gated ? i % 2 : 0], transposed ? row : k, transposed ? k : row, 0, 0};
+  }
+};
+
+struct Arguments {
+  Source left;
+  Source right;
+  sm90::TileMap out;  ///< if the plan stores tiles
+  Params p;
+  Plan plan;
+
+  static Arguments of(const Launch& launch) {
+    const Params& p = launch.p;
+    const Plan& plan = launch.plan;
+    const Matrix* gate = p.gated ? &p.gate : nullptr;
+    const int right_rows = std::min(plan.width, kSlabRows);
+    return {plan.swapped ? Source::of(p.b, gate, kSlabRows) : Source::of(p.a, nullptr, kSlabRows),
+            plan.swapped ? Source::of(p.a, nullptr, right_rows) : Source::of(p.b, gate, right_rows),
+            plan.stores_tiles ? map_rows(p.out) : sm90::TileMap{}, p, plan};
+  }
+};
+
+template <int kWidth>
+struct Stage {
+  static constexpr int kRightRows = kWidth < kSlabRows ? kWidth : kSlabRows;
+  static constexpr int kRightSlabs = kWidth / kRightRows;
+
+  sm90::Rows<kSlabRows> left[kGroups];
+  sm90::Rows<kRightRows> right[kRightSlabs];
+};
+
+/// For while the previous kernel runs: asks the L2 for a tile's first steps. Hints and loads share
+/// TMA's queue, so more would hold up the first loads.
+template <int kWidth>
+__device__ __forceinline__ void hint(const Arguments& args, Sides corner, int first_step) {
+  constexpr int kHintedSteps = 2;
+  if (!sm90::elect_one()) return;
+  const int end = min(first_step + kHintedSteps, args.plan.schedule.steps);
+#pragma unroll 1
+  for (int step = first_step; step < end; ++step) {
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) sm90::hint_tile(args.left.slab(corner.left, i, step));
+#pragma unroll
+    for (int i = 0; i < Stage<kWidth>::kRightSlabs; ++i) {
+      sm90::hint_tile(args.right.slab(corner.right, i, step));
+    }
+  }
+}
+
+/// Turns count a block's steps across its tiles.
+template <uint32_t kDepth>
+struct Signals {
+  sm90::Signal<kDepth> loaded;
+  sm90::Signal<kDepth> released;
+
+  __device__ void init(int lane) {
+    loaded.init(lane, 1);
+    released.init(lane, kConsumers);
+  }
+};
+
+/// A consumer thread's view of the ring.
+template <int kWidth, uint32_t kDepth>
+class Consumer {
+ public:
+  using Sums = float[kWidth / 2];
+
+  __device__ Consumer(Stage<kWidth> (&stages)[kDepth], Signals<kDepth>& signals, int group)
+      : stages_(stages), signals_(signals), group_(group) {}
+
+  /// Adds the products of the next `steps` stages, at least one, to `sums`.
+  __device__ __forceinline__ void add(Sums& sums, const Arguments& args, int steps) {
+    if constexpr (kHasFp8) {
+      if (args.p.a.dtype == DType::kFloat8E4M3) return add_fp8(sums, steps);
+    }
+    args.p.a.dtype == DType::kBFloat16 ? add_as<bf16>(sums, args, steps)
+                                       : add_as<fp16>(sums, args, steps);
+  }
+
+ private:
+  using Along = sm90::Along;
+
+  static constexpr int kSlices = 4;  ///< wgmmas in a step
+  static constexpr bool kHasFp8 = kWidth == 16 || kWidth == 128;
+  /// A wide tile keeps the tensor cores busy from step to step. A narrow one waits on memory, so it
+  /// hands a stage back at once.
+  static constexpr int kRunning = kWidth > kSlabRows ? 1 : 0;
+
+  template <class Element>
+  __device__ __forceinline__ void add_as(Sums& sums, const Arguments& args, int steps) {
+    const auto with_right = [&]<Along kRight>() {
+      args.left.transposed ? add_16_bit<Element, Along::kOuter, kRight>(sums, steps)
+                           : add_16_bit<Element, Along::kInner, kRight>(sums, steps);
+    };
+    if constexpr (kWidth >= kSlabRows) {
+      if (args.right.transposed) return with_right.template operator()<Along::kOuter>();
+    }
+    with_right.template operator()<Along::kInner>();
+  }
+
+  template <class Element, Along kLeft, Along kRight>
+  __device__ __forceinline__ void add_16_bit(Sums& sums, int steps) {
+    constexpr uint64_t kNextLeft = sm90::next_slice(kLeft);
+    constexpr uint64_t kNextRight = sm90::next_slice(kRight);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++turn_) {
+      const Stage<kWidth>& stage = stages_[turn_ % kDepth];
+      const uint64_t left = sm90::describe<kLeft>(stage.left[group_]);
+      const uint64_t right = sm90::describe<kRight>(stage.right[0]);
+      signals_.loaded.wait(turn_);
+      sm90::wgmma_begin(sums);
+#pragma unroll
+      for (int i = 0; i < kSlices; ++i) {
+        sm90::wgmma_shared<Element, kLeft, kRight>(sums, left + i * kNextLeft,
+                                                   right + i * kNextRight);
+      }
+      sm90::wgmma_commit();
+      sm90::wgmma_wait<kRunning>();
+      if (step >= kRunning) signals_.released.arrive(turn_ - kRunning);
+    }
+    sm90::wgmma_wait<0>(sums);
+    if (kRunning > 0) signals_.released.arrive(turn_ - 1);
+  }
+
+  /// FP8 tensor cores keep about 14 bits of a sum, so it moves to fp32 after each step.
+  __device__ __forceinline__ void add_fp8(Sums& sums, int steps) {
+    Sums part = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++turn_) {
+      const Stage<kWidth>& stage = stages_[turn_ % kDepth];
+      const uint64_t left = sm90::describe_rows(stage.left[group_]);
+      const uint64_t right = sm90::describe_rows(stage.right[0]);
+      signals_.loaded.wait(turn_);
+      sm90::wgmma_begin(part);
+      sm90::wgmma_fp8<false>(part, left, right);
+#pragma unroll
+      for (int i = 1; i < kSlices; ++i) {
+        sm90::wgmma_fp8<true>(part, left + i * sm90::kNextSlice, right + i * sm90::kNextSlice);
+      }
+      sm90::wgmma_commit();
+      sm90::wgmma_wait<0>(part);
+      signals_.released.arrive(turn_);
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) sums[i] += part[i];
+    }
+  }
+
+  Stage<kWidth> (&stages_)[kDepth];
+  Signals<kDepth>& signals_;
+  int group_;
+  uint32_t turn_ = 0;
+};
+
+}  // namespace dropforge::dense::cuda

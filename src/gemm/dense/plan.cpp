@@ -1,0 +1,142 @@
+#include "gemm/dense/plan.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/integers.h"
+
+namespace dropforge::dense {
+namespace {
+
+constexpr int kHopper = 90;
+/// Fewer steps than this repay neither a part of their own nor a cluster.
+constexpr int kFewSteps = 4;
+
+struct Sms {
+  int all;
+  int allowed;
+
+  [[nodiscard]] bool capped() const { return allowed < all; }
+};
+
+bool is_fp8(const Params& p) { return p.a.dtype == DType::kFloat8E4M3; }
+
+/// wgmma transposes only 16-bit operands.
+bool is_operand(const Matrix& m) {
+  if (m.dtype == DType::kFloat32 || m.is_empty()) return false;
+  return has_aligned_rows(m) || (dtype_size(m.dtype) == 2 && has_aligned_rows(m.transposed()));
+}
+
+bool suits_tensor_cores(const Params& p) {
+  if (!is_operand(p.a) || !is_operand(p.b)) return false;
+  return !p.gated || (is_operand(p.gate) && has_aligned_rows(p.gate) == has_aligned_rows(p.b));
+}
+
+/// With a block for each job.
+Schedule cut(const Params& p, Sides span, bool swapped = false) {
+  const Matrix out = swapped ? p.out.transposed() : p.out;
+  Schedule s{.span = span,
+             .grid = {ceil_div(out.rows, span.left), ceil_div(out.columns, span.right)},
+             .steps = ceil_div(p.a.columns, kStepBytes / dtype_size(p.a.dtype))};
+  s.clusters = s.jobs();
+  return s;
+}
+
+/// The same jobs for clusters of `blocks`, on at most `sms` blocks in all.
+Schedule confine(Schedule s, int blocks, int sms) {
+  s.cluster = blocks;
+  s.clusters = std::min(s.jobs(), sms / blocks);
+  return s;
+}
+
+/// The jobs of the busiest cluster.
+std::int64_t turns(const Schedule& s) { return ceil_div(s.jobs(), s.clusters); }
+
+/// How many results come of these rows of weights.
+int results_of(const Params& p, int rows) { return p.gated ? rows / 2 : rows; }
+
+Plan plan_general(const Params& p, Sms sms) {
+  const Schedule s = cut(p, {kGeneralRows, results_of(p, kGeneralRows)});
+  return {.schedule = sms.capped() ? confine(s, 1, sms.allowed) : s};
+}
+
+/// The width whose last wave wastes least. A gate needs an even number of slabs, and FP8 room for a
+/// second accumulator.
+int choose_width(const Params& p, int sms) {
+  if (is_fp8(p)) return 128;
+  constexpr int kOverhead = 32;  // in rows of R: a narrower tile loads more for each product
+  int best = 0;
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (const int width : {256, 192, 128}) {
+    if (p.gated && width == 192) continue;
+    const Schedule s = confine(cut(p, {kLeftRows, results_of(p, width)}), 1, sms);
+    if (const std::int64_t cost = turns(s) * (width + kOverhead); cost < least) {
+      least = cost;
+      best = width;
+    }
+  }
+  return best;
+}
+
+Plan plan_wide(const Params& p, Sms sms) {
+  const int width = choose_width(p, sms.all);
+  Schedule s = confine(cut(p, {kLeftRows, results_of(p, width)}), 1, sms.allowed);
+  if (sms.allowed >= 2 && s.grid.left >= 2 && s.steps >= kFewSteps) {
+    // Pairs share R, which is worth a few more turns in a hundred.
+    const Schedule paired = confine(cut(p, {2 * kLeftRows, s.span.right}), 2, sms.allowed);
+    if (100 * turns(paired) <= 104 * turns(s)) s = paired;
+  }
+  const bool stores_tiles = p.beta == 0 && dtype_size(p.out.dtype) == 2 &&
+                            has_aligned_rows(p.out) && p.out.columns % 8 == 0;
+  return {.path = Path::kWide, .width = width, .stores_tiles = stores_tiles, .schedule = s};
+}
+
+Plan plan_narrow(const Params& p, Sms sms) {
+  const bool swapped = p.gated || p.a.rows <= p.b.rows;
+  const Matrix& right = swapped ? p.a : p.b;
+  // A transposed slab is never less than 64 rows.
+  const int width = right.rows <= 16 && has_aligned_rows(right) ? 16 : 64;
+  Schedule s = cut(p, {results_of(p, kLeftRows), width}, swapped);
+
+  // Three quarters of the SMs keep the memory busy, and so many blocks all fit at once.
+  const int wanted = std::min(ceil_div(sms.all * 3 / 4, s.jobs()), s.steps / kFewSteps);
+  s.parts = s.cluster = std::clamp(wanted, 1, kMaxParts);
+  if (sms.capped()) {
+    const Schedule alone = confine(s, 1, sms.allowed);
+    const bool shares =
+        sms.allowed >= s.parts && turns(confine(s, s.parts, sms.allowed)) < turns(alone) * s.parts;
+    s = shares ? confine(s, s.parts, sms.allowed) : alone;
+  }
+  return {.path = Path::kNarrow, .width = width, .swapped = swapped, .schedule = s};
+}
+
+bool is_narrow(const Params& p, int sms) {
+  const int shorter = p.gated ? p.a.rows : std::min(p.a.rows, p.b.rows);
+  // FP8 in parts takes three accumulators, which only the narrowest tile has registers for.
+  if (is_fp8(p)) return shorter <= 16;
+  return shorter <= kSlabRows || cut(p, {kLeftRows, results_of(p, 128)}).jobs() <= sms / 2;
+}
+
+}  // namespace
+
+bool has_aligned_rows(const Matrix& m) {
+  constexpr int kAlignment = 16;
+  constexpr std::int64_t kMaxStride = std::int64_t{1} << 32;
+  return reinterpret_cast<std::uintptr_t>(m.data) % kAlignment == 0 &&
+         (m.columns == 1 || m.column_stride == 1) && (m.rows == 1 || m.row_stride > 0) &&
+         m.row_stride * dtype_size(m.dtype) % kAlignment == 0 && m.row_stride <= kMaxStride;
+}
+
+Plan make_plan(const Call& call, const DeviceFacts& card) {
+  const Params& p = call.params;
+  const int all = card.multiprocessors;
+  const Sms sms{all, std::min(call.num_sms.value_or(all), all)};
+  const bool hopper = card.compute_capability == kHopper && call.backend == Backend::kAuto;
+  Plan plan = !hopper || !suits_tensor_cores(p) ? plan_general(p, sms)
+              : is_narrow(p, all)               ? plan_narrow(p, sms)
+                                                : plan_wide(p, sms);
+  plan.capped = sms.capped();
+  return plan;
+}
+
+}  // namespace dropforge::dense

@@ -1,0 +1,34 @@
+// Chooses a CUDA kernel and its schedule. Whatever decides a sum's order follows from the operands
+// and the card alone: num_sms only changes which block takes which job.
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.h"
+#include "gemm/dense/params.h"
+#include "gemm/dense/schedule.h"
+
+namespace dropforge::dense {
+
+enum class Path : std::uint8_t {
+  kGeneral,
+  kWide,    ///< for results that fill the card with large tiles
+  kNarrow,  ///< for the rest, which are bound by reading an operand
+};
+
+struct Plan {
+  Path path = Path::kGeneral;
+  int width = 0;              ///< the rows of R that a block holds: 16 or 64, or 128, 192 or 256
+  bool swapped = false;       ///< L is B, and R is A.
+  bool stores_tiles = false;  ///< Results leave by TMA.
+  bool capped = false;        ///< by num_sms, to less than the card
+  Schedule schedule;
+};
+
+/// Whether TMA can move the matrix with its rows as the contiguous axis.
+bool has_aligned_rows(const Matrix& m);
+
+/// For a call whose `out` is not empty.
+Plan make_plan(const Call& call, const DeviceFacts& card);
+
+}  // namespace dropforge::dense
