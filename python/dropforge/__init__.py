@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "attention",
+    "dense",
     "experts",
     "gdn",
     "gdn_layer",
@@ -14,12 +15,14 @@ __all__ = [
     "grouped",
     "linear",
     "moe",
+    "rowwise",
     "weights",
 ]
 
 if TYPE_CHECKING:
     from dropforge import (
         attention,
+        dense,
         experts,
         gdn,
         gdn_layer,
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
         grouped,
         linear,
         moe,
+        rowwise,
         weights,
     )
 else:

@@ -6,8 +6,9 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
                 COMMAND_ERROR_IS_FATAL ANY)
 find_package(tvm_ffi CONFIG REQUIRED)
 
-add_library(dropforge_ffi MODULE attention.cpp call.cpp gdn.cpp gdn_layer.cpp gemm.cpp grouped.cpp
-                                 moe.cpp operands.cpp packing.cpp shortcut.cpp)
+add_library(dropforge_ffi MODULE attention.cpp call.cpp dense.cpp gdn.cpp gdn_layer.cpp gemm.cpp
+                                 grouped.cpp moe.cpp operands.cpp packing.cpp rowwise.cpp
+                                 shortcut.cpp)
 dropforge_warnings(dropforge_ffi)
 target_link_libraries(dropforge_ffi PRIVATE dropforge tvm_ffi::header tvm_ffi::shared)
 # Only the exports are visible, so the CUDA runtime inside stays apart from PyTorch's.

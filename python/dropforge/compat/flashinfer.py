@@ -1,4 +1,4 @@
-"""The Gated DeltaNet functions of FlashInfer 0.7: prefill, both decodes, and MTP.
+"""FlashInfer 0.7's Gated DeltaNet (prefill, both decodes and MTP), activations and RMSNorms.
 
 A row whose state index is negative touches no state, and its output becomes zero. `backend` and
 the other options that only choose among FlashInfer's kernels are accepted, and change nothing.
@@ -12,13 +12,29 @@ import torch
 from torch import Tensor
 
 from dropforge import gdn
+from dropforge.compat._flashinfer_rows import (
+    fused_add_rmsnorm,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    gemma_fused_add_rmsnorm,
+    gemma_rmsnorm,
+    rmsnorm,
+    silu_and_mul,
+)
 from dropforge.compat._options import refuse
 
 __all__ = [
     "chunk_gated_delta_rule",
+    "fused_add_rmsnorm",
     "gated_delta_rule_decode",
     "gated_delta_rule_decode_pretranspose",
     "gated_delta_rule_mtp",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "rmsnorm",
+    "silu_and_mul",
 ]
 
 

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from dropforge import attention
 
-__all__ = ["decode_mla_kv_paged"]
-
 
 def decode_mla_kv_paged(
     q: Tensor,

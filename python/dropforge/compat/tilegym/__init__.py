@@ -1,0 +1,44 @@
+"""TileGym's forward operators, as `tilegym.ops` names them.
+
+Its suites reuse some of those names, so each has a module here: `liger` and `unsloth`. Liger's
+functions whose names are free are in this one too.
+"""
+
+from dropforge.compat._tilegym_dense import gemm_alpha_beta, linear_gluact_linear, matmul
+from dropforge.compat.tilegym import liger, unsloth
+from dropforge.compat.tilegym._attention import decode_mla_kv_paged
+from dropforge.compat.tilegym._rows import (
+    fused_linear_cross_entropy,
+    geglu,
+    gelu,
+    relu,
+    rms_norm,
+    silu_and_mul,
+)
+from dropforge.compat.tilegym.liger import (
+    cross_entropy,
+    fused_add_rms_norm,
+    modulated_rms_norm,
+    relu_squared,
+    swiglu,
+)
+
+__all__ = [
+    "cross_entropy",
+    "decode_mla_kv_paged",
+    "fused_add_rms_norm",
+    "fused_linear_cross_entropy",
+    "geglu",
+    "gelu",
+    "gemm_alpha_beta",
+    "liger",
+    "linear_gluact_linear",
+    "matmul",
+    "modulated_rms_norm",
+    "relu",
+    "relu_squared",
+    "rms_norm",
+    "silu_and_mul",
+    "swiglu",
+    "unsloth",
+]
