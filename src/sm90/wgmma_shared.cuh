@@ -38,27 +38,29 @@ constexpr uint64_t next_slice(Along along) {
 #define DROPFORGE_D128 DROPFORGE_D96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106" \
                                      ",%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117" \
                                      ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define DROPFORGE_WGMMA(n, type, list, rest, ...)                                                \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" list "}, " rest \
-               : __VA_ARGS__                                                                     \
-               : "l"(a), "l"(b), "n"(int{kA == Along::kOuter}), "n"(int{kB == Along::kOuter}))
+#define DROPFORGE_WGMMA(n, type, list, a_b, flag, transposes, ...)                             \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, " flag ", 0; "                               \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                 \
+               " {" list "}, " a_b ", add, 1, 1, " transposes ";}"                             \
+               : __VA_ARGS__                                                                   \
+               : "l"(a), "l"(b), "r"(int{add}), "n"(int{kA == Along::kOuter}), "n"(int{kB == Along::kOuter}))
 
-// D[64, N] += A B^T. `rest` has the operands after D.
-#define DROPFORGE_PRODUCT(n, list, rest, ...)                                                \
-  template <class Element, Along kA, Along kB>                                               \
-  __device__ __forceinline__ void wgmma_shared(float (&d)[n / 2], uint64_t a, uint64_t b) {  \
-    if constexpr (std::is_same_v<Element, bf16>) {                                           \
-      DROPFORGE_WGMMA(n, "bf16", list, rest, __VA_ARGS__);                                   \
-    } else {                                                                                 \
-      DROPFORGE_WGMMA(n, "f16", list, rest, __VA_ARGS__);                                    \
-    }                                                                                        \
+// D[64, N] += A B^T. Without `add` it overwrites D. The strings number the operands after D.
+#define DROPFORGE_PRODUCT(n, list, a_b, flag, transposes, ...)                                        \
+  template <class Element, Along kA, Along kB>                                                        \
+  __device__ __forceinline__ void wgmma_shared(float (&d)[n / 2], uint64_t a, uint64_t b, bool add) { \
+    if constexpr (std::is_same_v<Element, bf16>) {                                                    \
+      DROPFORGE_WGMMA(n, "bf16", list, a_b, flag, transposes, __VA_ARGS__);                           \
+    } else {                                                                                          \
+      DROPFORGE_WGMMA(n, "f16", list, a_b, flag, transposes, __VA_ARGS__);                            \
+    }                                                                                                 \
   }
-DROPFORGE_PRODUCT(16, DROPFORGE_D8, "%8, %9, 1, 1, 1, %10, %11;", DROPFORGE_8(0))
-DROPFORGE_PRODUCT(64, DROPFORGE_D32, "%32, %33, 1, 1, 1, %34, %35;", DROPFORGE_32(0))
-DROPFORGE_PRODUCT(128, DROPFORGE_D64, "%64, %65, 1, 1, 1, %66, %67;", DROPFORGE_32(0), DROPFORGE_32(32))
-DROPFORGE_PRODUCT(192, DROPFORGE_D96, "%96, %97, 1, 1, 1, %98, %99;",
+DROPFORGE_PRODUCT(16, DROPFORGE_D8, "%8, %9", "%10", "%11, %12", DROPFORGE_8(0))
+DROPFORGE_PRODUCT(64, DROPFORGE_D32, "%32, %33", "%34", "%35, %36", DROPFORGE_32(0))
+DROPFORGE_PRODUCT(128, DROPFORGE_D64, "%64, %65", "%66", "%67, %68", DROPFORGE_32(0), DROPFORGE_32(32))
+DROPFORGE_PRODUCT(192, DROPFORGE_D96, "%96, %97", "%98", "%99, %100",
                   DROPFORGE_32(0), DROPFORGE_32(32), DROPFORGE_32(64))
-DROPFORGE_PRODUCT(256, DROPFORGE_D128, "%128, %129, 1, 1, 1, %130, %131;",
+DROPFORGE_PRODUCT(256, DROPFORGE_D128, "%128, %129", "%130", "%131, %132",
                   DROPFORGE_32(0), DROPFORGE_32(32), DROPFORGE_32(64), DROPFORGE_32(96))
 // clang-format on
 

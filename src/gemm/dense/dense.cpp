@@ -7,13 +7,12 @@
 #include "gemm/dense/cuda/kernels.h"
 #include "gemm/dense/plan.h"
 #include "gemm/dense/reference.h"
+#include "gemm/dense/run.h"
 
 namespace dropforge::dense {
-namespace {
 
-void run(const Call& call, Stream stream) {
+void run(const Call& call, const DeviceFacts* card, Stream stream) {
   if (call.params.out.is_empty()) return;
-  const DeviceFacts* card = card_of(call.device);
   if (card == nullptr) return run_reference(call.params);
   if constexpr (kHasCuda) {
     const DeviceGuard guard(call.device.index);
@@ -26,15 +25,14 @@ void run(const Call& call, Stream stream) {
   }
 }
 
-}  // namespace
-
 std::size_t workspace_bytes(const Args& args) {
   validate(args);
   return 0;
 }
 
 void multiply(const Args& args, Workspace /*workspace*/, Stream stream) {
-  run(validate(args), stream);
+  const Call call = validate(args);
+  run(call, card_of(call.device), stream);
 }
 
 std::size_t workspace_bytes(const MlpArgs& args) { return validate(args).workspace_bytes; }
@@ -42,8 +40,9 @@ std::size_t workspace_bytes(const MlpArgs& args) { return validate(args).workspa
 void mlp(const MlpArgs& args, Workspace workspace, Stream stream) {
   Checker(kMlpName, args.x.device).workspace(workspace, workspace_bytes(args));
   const MlpCalls calls = validate(args, workspace.data);
-  run(calls.gated, stream);
-  run(calls.down, stream);
+  const DeviceFacts* card = card_of(args.x.device);
+  run(calls.gated, card, stream);
+  run(calls.down, card, stream);
 }
 
 }  // namespace dropforge::dense

@@ -76,10 +76,10 @@ __device__ __forceinline__ void sum_parts(const Arguments& args, Shared<kWidth>&
                                           Consumer<kWidth, kDepth>& consumer, Share share) {
   const Schedule& s = args.plan.schedule;
   float totals[kWidth / 2] = {};
+  float sums[kWidth / 2] = {};
 #pragma unroll 1
   for (int part = share.first_part; part < share.last_part; ++part) {
-    float sums[kWidth / 2] = {};
-    consumer.add(sums, args, s.first_step(part + 1) - s.first_step(part));
+    consumer.sum(sums, args, s.first_step(part + 1) - s.first_step(part));
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) totals[i] += sums[i];
   }

@@ -119,13 +119,14 @@ class Consumer {
   __device__ Consumer(Stage<kWidth> (&stages)[kDepth], Signals<kDepth>& signals, int group)
       : stages_(stages), signals_(signals), group_(group) {}
 
-  /// Adds the products of the next `steps` stages, at least one, to `sums`.
-  __device__ __forceinline__ void add(Sums& sums, const Arguments& args, int steps) {
+  /// Overwrites `sums` with the product over the next `steps` stages.
+  __device__ __forceinline__ void sum(Sums& sums, const Arguments& args, int steps) {
+    __builtin_assume(steps > 0);
     if constexpr (kHasFp8) {
-      if (args.p.a.dtype == DType::kFloat8E4M3) return add_fp8(sums, steps);
+      if (args.p.a.dtype == DType::kFloat8E4M3) return sum_fp8(sums, steps);
     }
-    args.p.a.dtype == DType::kBFloat16 ? add_as<bf16>(sums, args, steps)
-                                       : add_as<fp16>(sums, args, steps);
+    args.p.a.dtype == DType::kBFloat16 ? sum_as<bf16>(sums, args, steps)
+                                       : sum_as<fp16>(sums, args, steps);
   }
 
  private:
@@ -138,10 +139,10 @@ class Consumer {
   static constexpr int kRunning = kWidth > kSlabRows ? 1 : 0;
 
   template <class Element>
-  __device__ __forceinline__ void add_as(Sums& sums, const Arguments& args, int steps) {
+  __device__ __forceinline__ void sum_as(Sums& sums, const Arguments& args, int steps) {
     const auto with_right = [&]<Along kRight>() {
-      args.left.transposed ? add_16_bit<Element, Along::kOuter, kRight>(sums, steps)
-                           : add_16_bit<Element, Along::kInner, kRight>(sums, steps);
+      args.left.transposed ? sum_16_bit<Element, Along::kOuter, kRight>(sums, steps)
+                           : sum_16_bit<Element, Along::kInner, kRight>(sums, steps);
     };
     if constexpr (kWidth >= kSlabRows) {
       if (args.right.transposed) return with_right.template operator()<Along::kOuter>();
@@ -150,7 +151,7 @@ class Consumer {
   }
 
   template <class Element, Along kLeft, Along kRight>
-  __device__ __forceinline__ void add_16_bit(Sums& sums, int steps) {
+  __device__ __forceinline__ void sum_16_bit(Sums& sums, int steps) {
     constexpr uint64_t kNextLeft = sm90::next_slice(kLeft);
     constexpr uint64_t kNextRight = sm90::next_slice(kRight);
 #pragma unroll 1
@@ -163,7 +164,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kSlices; ++i) {
         sm90::wgmma_shared<Element, kLeft, kRight>(sums, left + i * kNextLeft,
-                                                   right + i * kNextRight);
+                                                   right + i * kNextRight, i > 0 || step > 0);
       }
       sm90::wgmma_commit();
       sm90::wgmma_wait<kRunning>();
@@ -174,8 +175,10 @@ class Consumer {
   }
 
   /// FP8 tensor cores keep about 14 bits of a sum, so it moves to fp32 after each step.
-  __device__ __forceinline__ void add_fp8(Sums& sums, int steps) {
+  __device__ __forceinline__ void sum_fp8(Sums& sums, int steps) {
     Sums part = {};
+#pragma unroll
+    for (float& x : sums) x = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++turn_) {
       const Stage<kWidth>& stage = stages_[turn_ % kDepth];

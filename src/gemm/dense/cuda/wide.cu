@@ -244,11 +244,11 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kWidth>& s
   const int group = warp / 4;
   Consumer consumer(shared.stages, shared.signals, group);
   const Outlet<kWidth> outlet{args, shared.outboxes[group], group, warp % 4, lane};
+  float sums[kWidth / 2] = {};  // Zeroed for each tile, they would cost 350 instructions.
 #pragma unroll 1
   for (int job = first_job(s); job < s.jobs(); job += s.clusters) {
     const Sides corner = corner_of(s, job);
-    float sums[kWidth / 2] = {};
-    consumer.add(sums, args, s.steps);
+    consumer.sum(sums, args, s.steps);
     if (p.alpha != 1) scale(sums, p.alpha);
     if (p.bias.data != nullptr) add_bias(sums, p, corner.right, lane);
     if constexpr (Shared<kWidth>::kSlabs % 2 == 0) {

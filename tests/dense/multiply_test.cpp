@@ -1,0 +1,86 @@
+// Results, on every backend. The Kernels suite is small enough for the sanitizers.
+#include <array>
+#include <cstdint>
+
+#include "dense/product.h"
+
+namespace dropforge::test {
+namespace {
+
+#define DROPFORGE_ON_DENSE_TARGETS(suite)                                                          \
+  INSTANTIATE_TEST_SUITE_P(, suite,                                                                \
+                           testing::Values(Target::kCpu, Target::kCudaGeneral, Target::kCudaAuto), \
+                           testing::PrintToStringParamName())
+
+class Kernels : public TargetTest {};
+DROPFORGE_ON_DENSE_TARGETS(Kernels);
+
+TEST_P(Kernels, EveryInstanceIsExactOnIntegers) {
+  for (const Spec& spec : tour()) {
+    const Product product(GetParam(), spec);
+    std::ignore = product.run();
+    EXPECT_TRUE(product.is_right());
+  }
+}
+
+TEST_P(Kernels, ACapChangesNoBit) {
+  constexpr DType kFp32 = DType::kFloat32;
+  for (const Spec& spec : {
+           Spec{.m = 500, .n = 300, .k = 260, .out_dtype = kFp32, .sms = 8},
+           Spec{.m = 3, .n = 600, .k = 1100, .out_dtype = kFp32},
+           Spec{.m = 3, .n = 600, .k = 1100, .dtype = DType::kFloat8E4M3, .out_dtype = kFp32},
+           Spec{.m = 20, .n = 300, .k = 800, .out_dtype = kFp32, .gate = Activation::kSilu},
+           Spec{.m = 300, .n = 64, .k = 1100, .out_dtype = kFp32, .alpha = 0.3F, .beta = 0.7F},
+           Spec{.m = 130, .n = 130, .k = 99, .a = Lie::kOdd, .out_dtype = kFp32},
+       }) {
+    const Product product(GetParam(), spec, Product::Values::kNormal);
+    const auto uncapped = product.run();
+    for (const int num_sms : {1, 2, 7, 16, 66, 132, 200}) {
+      EXPECT_TRUE(product.run(num_sms) == uncapped) << spec << ", num_sms " << num_sms;
+    }
+  }
+}
+
+class Edges : public TargetTest {};
+DROPFORGE_ON_DENSE_TARGETS(Edges);
+
+TEST_P(Edges, AnySizeMayBeZeroOrOne) {
+  for (const int m : {0, 1, 9}) {
+    for (const int n : {0, 1, 9}) {
+      for (const int k : {0, 1, 9}) {
+        for (const Lie lie : {Lie::kRows, Lie::kColumns}) {
+          const Product product(
+              GetParam(), {.m = m, .n = n, .k = k, .a = lie, .b = lie, .bias = true, .beta = 2});
+          std::ignore = product.run();
+          EXPECT_TRUE(product.is_right());
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Edges, RowsMayLieBeyond32BitOffsets) {
+  constexpr std::int64_t kStride = (std::int64_t{1} << 30) + 64;
+  constexpr int kRows = 3;
+  using Row = std::array<std::uint16_t, 8>;
+  const Device device = device_of(GetParam());
+  const Bytes memory = allocate(device, 2 * ((kRows - 1) * kStride + 64));
+  // A's rows are also B's, and each has its results after it.
+  auto* data = reinterpret_cast<std::uint16_t*>(memory.get());
+  for (int i = 0; i < kRows; ++i) {
+    Row row;
+    row.fill(to_bfloat16(static_cast<float>(i + 1)));
+    copy(device, data + i * kStride, &row, sizeof(row));
+  }
+  const Tensor a{data, DType::kBFloat16, device, 2, {kRows, 8}, {kStride, 1}};
+  const Tensor out{data + 8, DType::kBFloat16, device, 2, {kRows, kRows}, {kStride, 1}};
+  dense::multiply({.a = a, .b = a, .out = out, .backend = backend_of(GetParam())});
+  for (int i = 0; i < kRows; ++i) {
+    Row row;
+    copy(device, &row, data + i * kStride + 8, sizeof(row));
+    for (int j = 0; j < kRows; ++j) EXPECT_EQ(from_bfloat16(row.at(j)), 8 * (i + 1) * (j + 1));
+  }
+}
+
+}  // namespace
+}  // namespace dropforge::test
