@@ -1,0 +1,89 @@
+"""Matrix products with weights that have no scales, and the gated MLP.
+
+Tensors may have any strides and alignment, so a transpose is a view, and none is copied. Sums are
+kept in fp32. The functions run on the tensors' device and PyTorch's current stream, and record no
+gradients. A wrong argument raises ValueError before anything is written.
+"""
+
+import torch
+from torch import Tensor
+
+from dropforge import _dense_ops, _native
+from dropforge.gemm import Backend
+from dropforge.rowwise import Activation
+
+__all__ = ["mlp", "multiply"]
+
+
+def multiply(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    gate: Tensor | None = None,
+    activation: Activation = "silu",
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    num_sms: int | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Computes alpha * a @ b.T + bias + beta * out, and returns `out`.
+
+    Args:
+        a, b: [M, K] and [N, K], both bfloat16, float16, float8_e4m3fn or float32.
+        bias: [N], of any floating dtype.
+        beta: With 0, `out` is never read.
+        gate: As `b`. The result is then activation(alpha * a @ gate.T) * (alpha * a @ b.T), with
+            both products and the activation rounded to its dtype. It takes no bias and no beta.
+        out: [M, N], of any floating dtype. It must not overlap an input.
+        dtype: Of a new `out`. By default that of `a`, or bfloat16 for FP8.
+        num_sms: The most SMs that the call may occupy. It changes no bit of the result.
+        backend: "general" keeps to the GPU kernel that needs nothing of Hopper.
+    """
+    if out is None:
+        if beta != 0:
+            raise ValueError(f"dense.multiply: out: expected a tensor, as beta is {beta}, got None")
+        shape = _rows("dense.multiply", "a", a), _rows("dense.multiply", "b", b)
+        own = torch.bfloat16 if a.dtype == torch.float8_e4m3fn else a.dtype
+        out = a.new_empty(*shape, dtype=dtype or own)
+    _dense_ops.multiply[_native.route(out)](
+        a, b, out, bias, alpha, beta, gate, activation, num_sms, backend
+    )
+    return out
+
+
+def mlp(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    activation: Activation = "silu",
+    out: Tensor | None = None,
+    num_sms: int | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Computes (activation(x @ gate.T) * (x @ up.T)) @ down.T, and returns `out`.
+
+    Both projections, the activation and their product are rounded to x's dtype.
+
+    Args:
+        x: [M, K], bfloat16, float16 or float32.
+        gate, up, down: [I, K], [I, K] and [N, I], of x's dtype.
+        out: [M, N], of any floating dtype.
+        num_sms, backend: As for `multiply`.
+    """
+    if out is None:
+        shape = _rows("dense.mlp", "x", x), _rows("dense.mlp", "down", down)
+        out = x.new_empty(*shape)
+    _dense_ops.mlp[_native.route(out)](x, gate, up, down, out, activation, num_sms, backend)
+    return out
+
+
+def _rows(operator: str, name: str, x: object) -> int:
+    if not isinstance(x, Tensor) or x.dim() != 2:
+        got = [*x.shape] if isinstance(x, Tensor) else type(x).__name__
+        raise ValueError(f"{operator}: {name}: expected a matrix, got {got}")
+    return x.shape[0]
