@@ -11,9 +11,10 @@ endif()
 add_library(
   dropforge_bench STATIC
   gdn_heads.cpp gdn_layer.cpp gdn_verify.cpp
-  gemm.cpp gemm_reference.cpp narrow.cpp product.cpp quantize.cpp rows.cpp
+  dense.cpp gemm.cpp gemm_reference.cpp narrow.cpp product.cpp quantize.cpp rows.cpp
   bank.cpp grouped.cpp grouped_reference.cpp moe.cpp moe_layer.cpp moe_layer_reference.cpp
   attention.cpp attention_reference.cpp heads.cpp merge.cpp requests.cpp rope.cpp
+  loss.cpp rowwise.cpp
   contest.cpp custom.cpp domain.cpp explain.cpp indexer.cpp sampler.cpp verdict.cpp
   codec.cpp compare.cpp config.cpp crew.cpp entrant.cpp gdn.cpp hardware.cpp inputs.cpp judge.cpp
   layout.cpp operator.cpp plan.cpp process.cpp report.cpp result.cpp run.cpp worker/library.cpp)

@@ -3,16 +3,19 @@
 #include <algorithm>
 
 #include "bench/attention.h"
+#include "bench/dense.h"
 #include "bench/gdn.h"
 #include "bench/gdn_layer.h"
 #include "bench/gdn_verify.h"
 #include "bench/gemm.h"
 #include "bench/grouped.h"
+#include "bench/loss.h"
 #include "bench/merge.h"
 #include "bench/moe.h"
 #include "bench/moe_layer.h"
 #include "bench/quantize.h"
 #include "bench/rope.h"
+#include "bench/rowwise.h"
 #include "core/dtype.h"
 #include "dropforge/error.h"
 
@@ -112,9 +115,9 @@ double bytes_of(const std::optional<Tensor>& tensor) {
 }
 
 const Operator* find_operator(std::string_view definition) {
-  for (const auto find :
-       {find_attention, find_gdn, find_gdn_layer, find_gdn_verify, find_gemm, find_grouped,
-        find_merge, find_moe, find_moe_layer, find_quantize, find_rope}) {
+  for (const auto find : {find_attention, find_dense, find_gdn, find_gdn_layer, find_gdn_verify,
+                          find_gemm, find_grouped, find_loss, find_merge, find_moe, find_moe_layer,
+                          find_quantize, find_rope, find_rowwise}) {
     if (const Operator* found = find(definition)) return found;
   }
   return nullptr;

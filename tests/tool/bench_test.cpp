@@ -261,7 +261,7 @@ TEST(Floor, MatchesTheFiguresThatTheTargetsWereSetWith) {
       ++jobs;
     }
   }
-  EXPECT_EQ(jobs, 83);
+  EXPECT_EQ(jobs, 93);
 }
 
 TEST(Peaks, AllowForWhatStaysInTheCache) {
