@@ -78,7 +78,7 @@ def unsupported_call(block: Any, x: Tensor) -> str | None:
     experts = block.experts
     if torch.is_grad_enabled() and any(y.requires_grad for y in (x, *block.parameters())):
         return "it needs gradients; for inference, use torch.no_grad()"
-    if _has_hooks(experts):
+    if has_hooks(experts):
         return "its experts have a hook, which the fused layer would skip"
     bank = experts.gate_up_proj
     if x.dtype not in _16_BITS or bank.dtype not in (x.dtype, torch.float8_e4m3fn):
@@ -126,7 +126,7 @@ def _take_mxfp4(experts: Any, name: str) -> gemm.Packed:
 def forward(block: Any, packs: Packs, hidden_states: Tensor) -> Any:
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     router = _router(block)
-    if _has_hooks(router):  # That is how transformers records its logits.
+    if has_hooks(router):  # That is how transformers records its logits.
         logits, weights, ids = router(x)
     else:
         logits = linear(x, router.weight, getattr(router, "bias", None))
@@ -162,5 +162,5 @@ def _router(block: Any) -> Any:
     return block.gate if _is_qwen(block) else block.router
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks) or bool(module._forward_pre_hooks)

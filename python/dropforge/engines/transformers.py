@@ -1,8 +1,8 @@
-"""Runs a loaded transformers model's Gated DeltaNet layers, experts and attention on Dropforge.
+"""Runs a loaded transformers model's layers on Dropforge.
 
-The first two get another `forward`, and attention another implementation. The state dict and the
-cache keep their names, shapes and values, so a model may be switched either way between two calls
-on one cache.
+Gated DeltaNet layers, experts, MLPs and norms get another `forward`, and attention another
+implementation. The state dict and the cache keep their names, shapes and values, so a model may be
+switched either way between two calls on one cache.
 """
 
 import logging
@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from dropforge import gdn, gdn_layer
+from dropforge.engines import _transformers_block as _block
 from dropforge.engines import _transformers_experts as _experts
 from dropforge.engines._transformers_experts import class_name as _name
 
@@ -37,7 +38,9 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _log = logging.getLogger(__name__)
 
 
-def enable(model: nn.Module, *, attention: bool | None = None) -> bool:
+def enable(
+    model: nn.Module, *, attention: bool | None = None, mlps: bool = False, norms: bool = False
+) -> bool:
     """Switches a Qwen3-Next, Qwen3.5 or gpt-oss model over, and returns whether it did.
 
     If not, it logs one warning that says why, and leaves the model as it was. It also warns if it
@@ -46,6 +49,7 @@ def enable(model: nn.Module, *, attention: bool | None = None) -> bool:
     Args:
         attention: Whether attention is switched too. By default it is on a Hopper card in 16 bits,
             since elsewhere PyTorch's is faster.
+        mlps, norms: Whether dense MLPs and RMSNorms are. Their kernels have not run on a GPU yet.
     """
     layers = [module for module in model.modules() if _name(module) in _LAYERS]
     blocks = [*filter(_experts.is_block, model.modules())]
@@ -65,6 +69,9 @@ def enable(model: nn.Module, *, attention: bool | None = None) -> bool:
         if _is_switched(block):
             _, stock, packs = stock.args
         setattr(block, slot, partial(_forward_block, block, stock, _experts.prepare(block, packs)))
+    for module in model.modules():
+        if _block.is_mlp(module) or _block.is_norm(module):
+            _switch_part(module, mlps if _block.is_mlp(module) else norms)
     _switch_attention(model, attention)
     return True
 
@@ -83,14 +90,26 @@ def disable(model: nn.Module) -> None:
     """Undoes `enable`. It does nothing to a model that was not switched."""
     _switch_attention(model, False)
     for layer in filter(_is_switched, model.modules()):
-        slot = _forward_slot(layer)
-        _, stock, *packs = getattr(layer, slot).args
-        if packs:
-            _experts.restore(layer, *packs)
-        if slot == "forward" and getattr(stock, "__func__", None) is type(layer).forward:
-            del layer.forward
-        else:
-            setattr(layer, slot, stock)
+        _restore(layer)
+
+
+def _restore(layer: nn.Module) -> None:
+    slot = _forward_slot(layer)
+    _, stock, *packs = getattr(layer, slot).args
+    if packs:
+        _experts.restore(layer, *packs)
+    if slot == "forward" and getattr(stock, "__func__", None) is type(layer).forward:
+        del layer.forward
+    else:
+        setattr(layer, slot, stock)
+
+
+def _switch_part(module: nn.Module, wanted: bool) -> None:
+    if _is_switched(module):
+        _restore(module)
+    if wanted:
+        slot = _forward_slot(module)
+        setattr(module, slot, partial(_forward_part, module, getattr(module, slot)))
 
 
 def _switch_attention(model: nn.Module, wanted: bool | None) -> None:
@@ -125,6 +144,7 @@ def _is_switched(layer: nn.Module) -> bool:
     return getattr(getattr(layer, _forward_slot(layer), None), "func", None) in (
         _forward,
         _forward_block,
+        _forward_part,
     )
 
 
@@ -205,6 +225,14 @@ def _forward_block(block: Any, stock: Any, packs: _experts.Packs, hidden_states:
             _log_once(reason)
         return stock(hidden_states)
     return _experts.forward(block, packs, hidden_states)
+
+
+def _forward_part(module: Any, stock: Any, x: Tensor) -> Any:
+    if reason := _block.unsupported_call(module, x):
+        if not is_compiling():
+            _log_once(reason)
+        return stock(x)
+    return _block.forward(module, x)
 
 
 def _forward(
