@@ -1,7 +1,6 @@
 """Inference kernels for hybrid language models."""
 
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 __all__ = [
@@ -16,6 +15,8 @@ __all__ = [
     "linear",
     "moe",
     "rowwise",
+    "sparse",
+    "topk",
     "weights",
 ]
 
@@ -32,12 +33,16 @@ if TYPE_CHECKING:
         linear,
         moe,
         rowwise,
+        sparse,
         weights,
     )
+    from dropforge.sparse import topk
 else:
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> object:
         """Imports a module at its first use, so that dropforge.onnxruntime loads no PyTorch."""
+        if name == "topk":
+            return import_module(f"{__name__}.sparse").topk
         if name not in (*__all__, "onnxruntime"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return import_module(f"{__name__}.{name}")

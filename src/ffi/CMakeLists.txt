@@ -8,7 +8,7 @@ find_package(tvm_ffi CONFIG REQUIRED)
 
 add_library(dropforge_ffi MODULE attention.cpp call.cpp dense.cpp gdn.cpp gdn_layer.cpp gemm.cpp
                                  grouped.cpp moe.cpp operands.cpp packing.cpp rowwise.cpp
-                                 shortcut.cpp)
+                                 shortcut.cpp sparse.cpp)
 dropforge_warnings(dropforge_ffi)
 target_link_libraries(dropforge_ffi PRIVATE dropforge tvm_ffi::header tvm_ffi::shared)
 # Only the exports are visible, so the CUDA runtime inside stays apart from PyTorch's.

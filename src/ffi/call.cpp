@@ -99,6 +99,14 @@ Tensor Call::cache_tensor(const char* name) {
   return view_of(name, view, *dtype);
 }
 
+Tensor Call::packable_tensor(const char* name) {
+  const DLTensor& view = *next<DLTensor*>(name, "a tensor");
+  std::optional<DType> dtype = dtype_of(view.dtype, kDTypes);
+  if (!dtype) dtype = dtype_of(view.dtype, kNarrowDTypes);
+  if (!dtype) refuse(name, "floats, float8_e4m3fn or packed bytes", spell(view.dtype));
+  return view_of(name, view, *dtype);
+}
+
 Tensor Call::narrow_tensor(const char* name) {
   const DLTensor& view = *next<DLTensor*>(name, "a tensor");
   const std::optional<DType> dtype = dtype_of(view.dtype, kNarrowDTypes);

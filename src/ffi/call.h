@@ -31,6 +31,8 @@ class Call {
   }
   /// As `tensor`, or float8_e4m3fn.
   Tensor cache_tensor(const char* name);
+  /// As `cache_tensor`, or packed bytes: uint8 or int8.
+  Tensor packable_tensor(const char* name);
   /// Codes or scales: one byte each, or float32. int8 and float4_e2m1fn_x2 count as uint8.
   Tensor narrow_tensor(const char* name);
   /// A contiguous uint8 vector on `device`.

@@ -308,7 +308,8 @@ def test_flash_attention_2s_order_of_arguments_is_not_misread():
 @pytest.mark.parametrize(
     "options",
     [
-        {"indices": INDEX},
+        {"causal": True, "indices": INDEX},
+        {"extra_k_cache": X, "indices": INDEX},
         {"is_fp8_kvcache": True},
         {"attn_sink": X},
         {"extra_k_cache": X},

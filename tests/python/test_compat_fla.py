@@ -218,7 +218,7 @@ def test_compiles_without_a_break(device, run):
 
 @pytest.mark.parametrize("name", fla.__all__)
 def test_signature_is_flas(name):
-    family = "kda" if name.endswith("kda") else "gated_delta_rule"
+    family = name[-3:] if name.endswith(("kda", "nsa")) else "gated_delta_rule"
     run, theirs = getattr(fla, name), getattr(pytest.importorskip(f"fla.ops.{family}"), name)
 
     def parameters(function):

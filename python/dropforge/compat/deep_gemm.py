@@ -1,4 +1,4 @@
-"""DeepGEMM's dense FP8 product and its m-grouped ones, with the conventions that it has on Hopper.
+"""DeepGEMM's dense FP8 product, its m-grouped ones and the indexer's scores, as they are on Hopper.
 
 Rows of `d` that belong to no group are not written. `compiled_dims`, `disable_ue8m0_cast` and
 `ensure_zero_padding` are ignored, since on Hopper they change no result.
@@ -9,13 +9,21 @@ from torch import Tensor
 
 from dropforge import _native, gemm, grouped
 from dropforge.compat import _packed
+from dropforge.compat._indexer import (
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
 from dropforge.compat._options import refuse
 
 __all__ = [
     "bf16_m_grouped_gemm_nt_masked",
     "fp8_gemm_nt",
     "fp8_m_grouped_gemm_nt_masked",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
     "get_mk_alignment_for_contiguous_layout",
+    "get_paged_mqa_logits_metadata",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
     "m_grouped_fp8_fp4_gemm_nt_contiguous",

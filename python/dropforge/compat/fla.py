@@ -1,4 +1,4 @@
-"""The Gated DeltaNet and KDA functions of flash-linear-attention 0.6, for inference.
+"""The Gated DeltaNet, KDA and NSA functions of flash-linear-attention 0.6, for inference.
 
 States are read and written where they lie, in either layout. As in FLA, any other input whose
 strides the kernels cannot walk is copied first.
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dropforge import gdn
 from dropforge.compat._fla import Result, run
+from dropforge.compat._nsa import parallel_nsa
 from dropforge.compat._options import refuse
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "chunk_kda",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
+    "parallel_nsa",
 ]
 
 # What transformers hands to every layer of a model. None of it concerns the recurrence.

@@ -1,0 +1,37 @@
+#include "attention/sparse/writers.h"
+
+#include "attention/sparse/items.h"
+#include "attention/sparse/operands.h"
+#include "dropforge/sparse.h"
+
+namespace dropforge::sparse {
+
+void append(const Tensor& x, const Tensor& slots, const Tensor& cache, Stream stream) {
+  const Checker check = checker_for("sparse.append", "x", x);
+  check_rank(check, "x", x, 2);
+  check.dtype("cache", cache, DType::kUInt8);
+  Append work{.cache = check_cache(check, "cache", cache)};
+  check.writable("cache", cache);
+  work.x = check_matrix(check, "x", x, x.shape[0], work.cache.width());
+  work.slots = check_integers(check, "slots", slots, {}, {x.shape[0]});
+  work.rows = work.x.rows;
+  work.columns = work.cache.width() / Append::kRun;
+  run_items(work, x.device, stream);
+}
+
+void pool(const Tensor& cache, const Tensor& slots, const Tensor& out, Stream stream) {
+  const Checker check = checker_for("sparse.pool", "cache", cache);
+  Pool work{.cache = check_cache(check, "cache", cache)};
+  check_rank(check, "slots", slots, 2);
+  work.slots = check_integers(check, "slots", slots, shape_of(slots), {});
+  work.out = attention::check_heads(check, "out", out, 3);
+  check.shape("out", out, {}, {slots.shape[0], work.cache.heads.heads, work.cache.width()});
+  check.writable("out", out);
+  check.range("out", out.shape[1] * out.shape[2], 0, kMostIndices, " values for a group");
+  work.rows = work.out.rows;
+  work.columns = work.out.heads * work.out.width;
+  work.members = slots.shape[1];
+  run_items(work, cache.device, stream);
+}
+
+}  // namespace dropforge::sparse

@@ -1,0 +1,135 @@
+"""dropforge.topk."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import dropforge
+from attending import shuffled_table
+from choosing import best, padded
+from dropforge.sparse import Slots, topk
+from mixture import compiled, replay
+from reference import ints
+
+SPECIALS = [0.0, -0.0, math.inf, -math.inf, math.nan, -math.nan, 1e-45, -1e-45, 3e38]
+DISTRIBUTIONS = {
+    "normal": torch.randn,
+    "equal": torch.ones,
+    "negative": lambda n: -torch.rand(n),
+    "rising": lambda n: torch.arange(n).float(),
+    "few values": lambda n: torch.randint(-2, 3, (n,)).float(),
+    "last bits": lambda n: 1 + torch.randint(3000, (n,)) * 2.0**-23,
+    "any bits": lambda n: torch.randint(-(1 << 31), 1 << 31, (n,)).int().view(torch.float32),
+    "specials": lambda n: torch.tensor(SPECIALS)[torch.randint(len(SPECIALS), (n,))],
+}
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+@pytest.mark.parametrize(
+    ("width", "k"), [(1, 1), (33, 5), (2049, 2048), (8320, 2048), (9001, 7000)]
+)
+def test_any_distribution(device, name, width, k):
+    scores = DISTRIBUTIONS[name](2 * width).view(2, width).to(device)
+    indices = dropforge.topk(scores, k)
+    assert indices.dtype == torch.int32
+    assert indices.tolist() == [best(row, k) for row in scores]
+
+
+def test_mostly_zeros_give_distinct_valid_indices(device):
+    scores = torch.zeros(1, 8320, device=device)
+    scores[0, 8220:] = 1 + torch.rand(100)
+    assert topk(scores, 2048).tolist() == [[*range(1948), *range(8220, 8320)]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_row_of_a_million(device, dtype):
+    scores = torch.randn(1, 1 << 20, device=device).to(dtype)
+    assert topk(scores, 2048).tolist() == [best(scores[0], 2048)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_ranges_groups_counts_and_pins(device, seed):
+    draw = random.Random(seed)
+    width, k, group = draw.choice([9, 70, 1500]), draw.choice([0, 3, 8, 40]), draw.choice([1, 1, 4])
+    pinned = draw.choice([(0, 0), (1, 2)])
+    starts = [group * draw.choice([0, draw.randrange(width)]) for _ in range(8)]
+    lengths = [-5, 0, 1 << 40, *(draw.randrange(group * width + 1) for _ in range(5))]
+    counts = [draw.choice([-1, 1, 5, 99, 99]) for _ in range(8)]
+    scores = torch.randn(width, 16, device=device).T[::2]
+    wanted = []
+    for row, start, length, count in zip(scores, starts, lengths, counts, strict=True):
+        end = min(max(length, start), group * width)
+        own = row[start // group : end // group].clone()
+        row[: start // group], row[end // group :] = math.nan, math.nan
+        own[: pinned[0]], own[max(len(own) - pinned[1], 0) :] = math.inf, math.inf
+        keys = best(own, max(min(k, count), 0))
+        tokens = [key * group + i for key in keys for i in range(group)]
+        wanted.append(padded([*tokens, *range(len(own) * group, end - start)], (k + 1) * group - 1))
+    options = {"starts": ints(starts, device), "counts": ints(counts, device), "pinned": pinned}
+    indices = topk(scores, k, ints(lengths, device, torch.int64), group=group, **options)
+    assert indices.tolist() == wanted
+
+
+@pytest.mark.parametrize("group", [1, 4])
+@pytest.mark.parametrize("named", [False, True], ids=["in order", "requests"])
+def test_indices_become_slots(device, group, named):
+    scores, table = torch.randn(6, 96 // group, device=device), shuffled_table(3, 5, device)
+    table[1, 0] = -1
+    requests = [2, 0, 3, 1, -1, 1] if named else [0, 0, 1, 1, 2, 2]
+    lengths = ints([95, 7, 50, 30, 0, 79], device)
+    slots = Slots(table, 16, ints(requests, device) if named else None)
+
+    def slot(request, index):
+        page = table[request, index // 16] if 0 <= request < 3 and 0 <= index < 80 else -1
+        return page * 16 + index % 16 if page >= 0 else -1
+
+    indices = topk(scores, 10, lengths, group=group).tolist()
+    wanted = [[slot(r, i) for i in row] for r, row in zip(requests, indices, strict=True)]
+    assert topk(scores, 10, lengths, group=group, slots=slots).tolist() == wanted
+
+
+def test_no_rows_and_no_columns(device):
+    assert topk(torch.empty(0, 9, device=device), 4).shape == (0, 4)
+    assert topk(torch.empty(2, 0, device=device), 2).tolist() == [[-1, -1]] * 2
+
+
+@pytest.mark.parametrize("mode", ["graph", "aot_eager"])
+def test_captured_and_compiled_calls_follow_their_lengths(device, mode):
+    scores, lengths = torch.randn(3, 500, device=device), ints([0, 0, 0], device)
+
+    def run():
+        return topk(scores, 64, lengths)
+
+    run()
+    function = run if mode == "graph" else compiled(run, mode)
+    for indices in replay(
+        device if mode == "graph" else "cpu", function, lambda: lengths.random_(500)
+    ):
+        wanted = [padded(best(row[:n], 64), 64) for row, n in zip(scores, lengths, strict=True)]
+        assert indices.tolist() == wanted
+
+
+SCORES, TABLE = torch.zeros(4, 9), torch.zeros(3, 2, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scores": SCORES[0]}, "scores: expected 2 axes"),
+        ({"scores": SCORES.int()}, "scores: expected dtype"),
+        ({"k": -1}, "k: expected at least 0, got -1"),
+        ({"group": 0}, "group: expected at least 1, got 0"),
+        ({"lengths": TABLE[0]}, r"lengths: expected shape \[4\], got \[2\]"),
+        ({"starts": SCORES[:, 0]}, "starts: expected dtype int32 or int64"),
+        ({"pinned": (-1, 0)}, "pinned_first: expected 0 to"),
+        ({"out": torch.zeros(4, 2, dtype=torch.int64)}, "out: expected dtype int32"),
+        ({"out": TABLE}, r"out: expected shape \[4, 2\], got \[3, 2\]"),
+        ({"slots": Slots(TABLE, 16)}, "slot_table: expected a number of rows that divides 4"),
+        ({"slots": Slots(TABLE[:2], 0)}, "page_size: expected 1 to"),
+    ],
+)
+def test_refusals(changes, message):
+    with pytest.raises(ValueError, match=f"^sparse.topk: {message}"):
+        topk(**{"scores": SCORES, "k": 2} | changes)
