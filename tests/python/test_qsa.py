@@ -12,7 +12,7 @@ TOKENS, GROUP, BUDGET = 83, 4, 24
 
 
 def watched_model(device):
-    """Returns the model, its layer of attention, and a dict that gets that layer's inputs and output."""
+    """Returns the model, its attention, and a dict that gets that layer's inputs and output."""
     config = modeling.Qwen4ExpTextModel.config_class(
         vocab_size=50,
         hidden_size=64,
