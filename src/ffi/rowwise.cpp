@@ -48,11 +48,10 @@ Any rowwise_rms_norm(PackedArgs packed) {
 /// The logits and three Nones, or a Projection's fields.
 std::variant<Tensor, rowwise::Projection> read_logits(Call& call) {
   const Tensor first = call.tensor("logits");
-  if (const std::optional<Tensor> weight = call.optional_tensor("weight")) {
-    return rowwise::Projection{first, *weight, call.optional_tensor("bias"),
-                               call.int32("chunk_rows")};
-  }
-  call.skip_nones(2);
+  const std::optional<Tensor> weight = call.optional_tensor("weight");
+  const std::optional<Tensor> bias = call.optional_tensor("bias");
+  if (weight) return rowwise::Projection{first, *weight, bias, call.int32("chunk_rows")};
+  if (bias || !call.skip_none()) call.refuse("weight", "a tensor", "None");
   return first;
 }
 

@@ -1,5 +1,8 @@
 // Cross entropy. A job is a row of logits, which is read once: each thread keeps the highest that
 // it has seen and its sum of exponentials below that. One more job then reduces the rows.
+//
+// The label's own exponential joins last. In a confident row it is 1, and a float that held it
+// would round away the other classes, which are the whole loss.
 #pragma once
 
 #include <cmath>
@@ -112,10 +115,11 @@ struct Tally {
     float higher = peak;
     DROPFORGE_UNROLL
     for (const float v : z) higher = std::fmax(higher, v);
-    powers = powers_below(higher);
-    peak = higher;
+    Sum added = power_of_two((z[0] - higher) * kLog2OfE);
     DROPFORGE_UNROLL
-    for (const float v : z) powers += power_of_two((v - peak) * kLog2OfE);
+    for (int j = 1; j < N; ++j) added += power_of_two((z[j] - higher) * kLog2OfE);
+    powers = powers_below(higher) + added;
+    peak = higher;
   }
 
   /// Comes before add_powers.
@@ -162,7 +166,7 @@ struct LossJob {
     }
     const auto logits = Row<kType>::of(p.logits, job);
     const float chosen = values(p, logits.template piece<1>(label))[0];
-    const float pivot = std::isfinite(chosen) ? chosen : 0.0F;
+    const Target target{static_cast<int>(label), std::isfinite(chosen) ? chosen : 0.0F};
 
     // A vocabulary of odd size misaligns most rows, so each row has whole pieces between two edges.
     constexpr int kColumns = kWide<kType>;
@@ -171,20 +175,22 @@ struct LossJob {
     const int head = logits.stride == 1 ? (kColumns - past) % kColumns : p.classes;
     const int begin = std::min(head, p.classes);
     const int end = p.classes - (p.classes - begin) % kColumns;
-    Tally<typename Team::Sum> tally;
+    Tally<typename Team::Sum> others;  // Only its weights and gaps count the label.
     constexpr int kBatch = kPlain ? LossParams::kBatch : 1;
-    add<1, kBatch>(p, team, logits, 0, begin, pivot, tally);
-    add<kColumns, kBatch>(p, team, logits, begin, end, pivot, tally);
-    add<1, 1>(p, team, logits, end, p.classes, pivot, tally);
-    tally = team.total(tally);
+    add<1, kBatch>(p, team, logits, 0, begin, target, others);
+    add<kColumns, kBatch>(p, team, logits, begin, end, target, others);
+    add<1, 1>(p, team, logits, end, p.classes, target, others);
+    others = team.total(others);
     if (team.rank != 0) return;
 
-    const float above_peak = std::log(tally.powers), lse = tally.peak + above_peak;
+    const auto tally = decltype(others){.peak = chosen, .peak_at = target.column} + others;
+    const float above_peak = std::log1p(tally.powers + std::expm1(chosen - tally.peak));
+    const float lse = tally.peak + above_peak;
     RowLoss result{.weight = p.weight(label),
                    .outcome = tally.peak_at == label ? RowLoss::kHit : RowLoss::kMissed};
     result.loss = result.weight * (tally.peak - chosen + above_peak);
     if (p.smoothing != 0) {
-      const float spread = tally.gaps + tally.weights * (tally.peak - pivot + above_peak);
+      const float spread = tally.gaps + tally.weights * (tally.peak - target.pivot + above_peak);
       result.loss = (1 - p.smoothing) * result.loss + p.smoothing / p.classes * spread;
     }
     if (p.z_scale != 0) result.z_loss = p.z_scale * lse * lse;
@@ -192,6 +198,11 @@ struct LossJob {
   }
 
  private:
+  struct Target {
+    int column;
+    float pivot;  ///< its logit, if that is finite
+  };
+
   template <int N>
   DROPFORGE_HOST_DEVICE static Floats<N> values(const LossParams& p, Piece<kType, N> piece) {
     return kPlain ? piece.widened() : p.scaled_and_capped<N>(piece.widened());
@@ -199,14 +210,20 @@ struct LossJob {
 
   template <int N, int kCount, class Team>
   DROPFORGE_HOST_DEVICE static void add(const LossParams& p, const Team& team, Row<kType> logits,
-                                        int begin, int end, float pivot,
+                                        int begin, int end, Target target,
                                         Tally<typename Team::Sum>& tally) {
     const auto load = [&](int column) { return logits.template piece<N>(column); };
     sweep<N, kCount>(team, begin, end, load, [&](int column, Piece<kType, N> piece) {
-      const Floats<N> z = values(p, piece);
+      Floats<N> z = values(p, piece);
+      if (!kPlain && p.smoothing != 0) tally.template add_gaps<N>(p, column, z, target.pivot);
+      if (const unsigned own = target.column - column; own < N) {
+        DROPFORGE_UNROLL
+        for (unsigned j = 0; j < N; ++j) {
+          if (j == own) z[j] = -std::numeric_limits<float>::infinity();
+        }
+      }
       if (!kPlain) tally.template find_peak<N>(column, z);
       tally.template add_powers<N>(z);
-      if (!kPlain && p.smoothing != 0) tally.template add_gaps<N>(p, column, z, pivot);
     });
   }
 };

@@ -19,8 +19,8 @@
 
 namespace dropforge::rowwise {
 
-/// How a card does a call. It follows from the width alone, so a row's bits do not depend on the
-/// rest of its batch.
+/// How a card does a call. It follows from the width and the layout, and never from the number of
+/// rows.
 struct Teams {
   static constexpr int kLanes = 32;
   static constexpr int kMostThreads = 1024;

@@ -118,9 +118,10 @@ def test_masked_and_broken_logits_do_what_they_do_in_pytorch(device, dtype):
 def test_the_first_of_equal_logits_is_predicted(device):
     logits = torch.zeros(4, 70001, dtype=torch.bfloat16, device=device)
     logits[1, 70000], logits[2, 4095::4096], logits[3, [9, 8, 40000]] = 1, 1, 1
-    predictions = ints([7] * 4, device, torch.int64)
-    cross_entropy(logits, ints([0] * 4, device), predictions=predictions)
-    assert predictions.tolist() == [0, 70000, 4095, 8]
+    for label in (0, 8, 9, 8191):
+        predictions = ints([7] * 4, device, torch.int64)
+        cross_entropy(logits, ints([label] * 4, device), predictions=predictions)
+        assert predictions.tolist() == [0, 70000, 4095, 8]
 
 
 def test_rows_on_both_sides_of_2_to_the_31(device):
@@ -191,6 +192,7 @@ LOGITS, LABELS = torch.zeros(4, 3), torch.zeros(4, dtype=torch.int64)
         ({"softcap": -1.0}, "softcap: expected a number that is not negative"),
         ({"logit_scale": 0.0}, "logit_scale: expected a positive number"),
         ({"logits": Projection(LOGITS[None], LOGITS)}, "hidden: expected a matrix"),
+        ({"logits": Projection(LOGITS, None)}, "weight: expected a tensor, got None"),
         ({"logits": Projection(LOGITS, LOGITS.mT)}, "weight: expected shape"),
         ({"logits": Projection(LOGITS, LOGITS.half())}, "weight: expected dtype float32"),
         ({"logits": Projection(LOGITS, LOGITS, LOGITS[0])}, r"bias: expected shape \[4\]"),

@@ -177,5 +177,32 @@ TEST_P(Teamwork, Loss) {
   }
 }
 
+// Each other class is too unlikely to change a float of 1, but together they are the whole loss.
+TEST_P(Teamwork, ALossNearZeroKeepsItsDigits) {
+  constexpr int kClasses = 128256;
+  const Array logits = Array::make(device(), DType::kBFloat16, {kRows, kClasses}, {kClasses, 1});
+  const Array labels = Array::make(device(), DType::kInt64, {kRows}, {1});
+  const Array loss = Array::make(device(), DType::kFloat32, {kRows}, {1});
+  const std::vector<std::int64_t> classes{0, 4099, kClasses - 1};
+  const std::vector<float> leads{17, 19, 30};
+  labels.set_integers(classes);
+  for (int i = 0; i < kRows * kClasses; ++i) logits.set({i / kClasses, i % kClasses}, 0);
+  for (int row = 0; row < kRows; ++row) logits.set({row, classes[row]}, leads[row]);
+  for (const Array* array : {&logits, &labels, &loss}) array->memory->upload();
+  for (const float scale : {1.0F, 0.9375F}) {
+    const LossArgs args{.logits = *logits.on_device(),
+                        .labels = *labels.on_device(),
+                        .loss = *loss.on_device(),
+                        .reduction = Reduction::kNone,
+                        .logit_scale = scale};
+    perform(plan(args, {}).rows);
+    loss.memory->download();
+    for (int row = 0; row < kRows; ++row) {
+      const double wanted = std::log1p((kClasses - 1) * std::exp(double{-scale * leads[row]}));
+      EXPECT_NEAR(loss.result({row}), wanted, 1e-5 * wanted) << "row " << row << " at " << scale;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace dropforge::rowwise
