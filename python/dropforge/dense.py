@@ -37,11 +37,14 @@ def multiply(
         beta: With 0, `out` is never read.
         gate: As `b`. The result is then activation(alpha * a @ gate.T) * (alpha * a @ b.T), with
             both products and the activation rounded to its dtype. It takes no bias and no beta.
+        activation: Of the gate alone. Without one, any but the default is refused.
         out: [M, N], of any floating dtype. It must not overlap an input.
         dtype: Of a new `out`. By default that of `a`, or bfloat16 for FP8.
         num_sms: The most SMs that the call may occupy. It changes no bit of the result.
         backend: "general" keeps to the GPU kernel that needs nothing of Hopper.
     """
+    if gate is None and activation != "silu":
+        raise ValueError(f"dense.multiply: gate: expected a tensor for {activation!r}, got None")
     if out is None:
         if beta != 0:
             raise ValueError(f"dense.multiply: out: expected a tensor, as beta is {beta}, got None")

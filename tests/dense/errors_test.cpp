@@ -46,6 +46,8 @@ TEST_P(Refusals, Multiply) {
       {"out: expected strides under which", [](Args& c) { c.out.strides[0] = 1; }},
       {"out: expected 0 to 1099511627776 results",
        [](Args& c) { c.a.shape[0] = c.b.shape[0] = c.out.shape[0] = c.out.shape[1] = 1 << 21; }},
+      {"out: expected memory of its own", [](Args& c) { c.out.data = c.a.data; }},
+      {"out: expected memory of its own", [](Args& c) { c.out.data = c.b.data; }},
       {"bias: expected shape [4], got [3]", [](Args& c) { c.bias->shape[0] = 3; }},
       {"alpha: expected a finite number", [](Args& c) { c.alpha = NAN; }},
       {"beta: expected a finite number", [](Args& c) { c.beta = INFINITY; }},

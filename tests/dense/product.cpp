@@ -128,15 +128,15 @@ std::vector<Spec> tour() {
 }
 
 dense::Plan plan_of(const Spec& spec, std::optional<int> num_sms) {
-  alignas(16) static std::byte somewhere[16];
-  const auto view = [](DType dtype, Lie lie, int rows, int columns) {
+  alignas(16) static std::byte somewhere[32];
+  const auto view = [](DType dtype, Lie lie, int rows, int columns, int offset = 0) {
     const auto strides = strides_for(lie, rows, columns);
-    return Tensor{somewhere, dtype, {}, 2, {rows, columns}, {strides[0], strides[1]}};
+    return Tensor{somewhere + offset, dtype, {}, 2, {rows, columns}, {strides[0], strides[1]}};
   };
   const Tensor b = view(spec.dtype, spec.b, spec.n, spec.k);
   const dense::Args args{.a = view(spec.dtype, spec.a, spec.m, spec.k),
                          .b = b,
-                         .out = view(spec.out_dtype, spec.out, spec.m, spec.n),
+                         .out = view(spec.out_dtype, spec.out, spec.m, spec.n, 16),
                          .num_sms = num_sms};
   return dense::make_plan(dense::validate(with_scalars(args, spec, b)), {"Hopper", 90, spec.sms});
 }

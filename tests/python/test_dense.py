@@ -196,6 +196,8 @@ X = torch.zeros(4, 4, dtype=BF16)
         (lambda: dense.multiply(X, X, beta=1), "out: expected a tensor, as beta is 1"),
         (lambda: dense.multiply(X, X, num_sms=0), "num_sms: expected 1 to"),
         (lambda: dense.multiply(X, X, gate=X, activation="tanh"), "activation: expected one of"),
+        (lambda: dense.multiply(X, X, activation="relu"), "gate: expected a tensor for 'relu'"),
+        (lambda: dense.multiply(X, X.clone(), out=X), "out: expected memory of its own"),
         (lambda: dense.mlp(None, X, X, X), "dense.mlp: x: expected a matrix, got NoneType"),
         (lambda: dense.mlp(X, X, X, X[:, :3]), r"down: expected shape \[4, 4\], got \[4, 3\]"),
         (lambda: tilegym.linear_gluact_linear(X, X, X, X, "mish"), "act_type: expected one of"),

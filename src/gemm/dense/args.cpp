@@ -93,6 +93,12 @@ Call validate(const Args& args) {
     if (args.bias) check.fail("bias", "none, as there is a gate", "a tensor");
     if (args.beta != 0) check.fail("beta", "0, as there is a gate", std::to_string(args.beta));
   }
+  // The likeliest of the overlaps, in which blocks would read each other's results.
+  for (const Matrix* operand : {&p.a, &p.b, &p.gate}) {
+    if (operand->data == p.out.data && !operand->is_empty() && !p.out.is_empty()) {
+      check.fail("out", "memory of its own", "that of an operand");
+    }
+  }
   return call;
 }
 
