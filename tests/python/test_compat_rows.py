@@ -1,5 +1,7 @@
 """The row-wise functions of compat.tilegym and compat.flashinfer."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -34,6 +36,7 @@ def joined(function):
         (lambda a, _: tilegym.gelu(a, "tanh"), lambda a, _: gelu_tanh(a)),
         (lambda a, _: tilegym.relu_squared(a), lambda a, _: a.relu() ** 2),
         (lambda a, b: tilegym.swiglu(a, b, 0.5, 3), lambda a, b: silu(a / 2) * b * 3),
+        (tilegym.get_swiglu(), lambda a, b: silu(a) * b),
         (liger.geglu, lambda a, b: gelu_tanh(a) * b),
         (unsloth.swiglu_fg, lambda a, b: silu(a) * b),
         (unsloth.geglu_exact_forward, lambda a, b: gelu(a) * b),
@@ -96,8 +99,9 @@ def test_flashinfer_overwrites_both_and_liger_neither(device, offset):
     assert_rows(x, normalized(exact) * (offset + weight.double()))
 
 
-@pytest.mark.parametrize(("mode", "rounds"), [("llama", True), ("gemma", False), ("none", False)])
-def test_casting_modes(device, mode, rounds):
+@pytest.mark.parametrize("mode", ["llama", "gemma", "none", 0, 1, -1])
+def test_casting_modes(device, mode):
+    rounds = mode in ("llama", 0)
     x, (weight, scale, shift) = randn(2, 128, 512, device=device), randn(3, 512, device=device)
     options = {"weight_offset": 1.0, "eps": 0.5, "round_normalized": rounds}
     assert_same_bits(
@@ -107,6 +111,46 @@ def test_casting_modes(device, mode, rounds):
     assert_same_bits(
         liger.rms_norm(x, weight, 0.5, 1.0, mode), rowwise.rms_norm(x, weight, **options)
     )
+    residual = torch.randn_like(x)
+    assert_same_bits(
+        liger.fused_add_rms_norm(x, residual, weight, 0.5, 1.0, mode)[0],
+        rowwise.rms_norm(x, weight, residual=residual, round_sum=True, **options),
+    )
+
+
+def test_unsloth_rounds_to_the_dtype_of_the_weight(device):
+    x, weight = randn(8, 512, device=device), randn(512, device=device)
+    rounded, exact = (rowwise.rms_norm(x, weight, round_normalized=r) for r in (True, False))
+    assert not torch.equal(rounded, exact)
+    assert_same_bits(unsloth.rms_layernorm(x, weight), rounded)
+    assert torch.equal(unsloth.rms_layernorm(x, weight.float()), exact)
+
+
+@pytest.mark.parametrize(("model", "offset"), [("llama", 0), ("gemma3", 1)])
+def test_a_norm_module(device, model, offset):
+    x, weight = torch.randn(3, 128, device=device), torch.randn(128, device=device)
+    norm = tilegym.get_rms_norm_module(model)(128, eps=0.5).to(device)
+    assert_rows(norm(x), normalized(x, 0.5))
+    norm.load_state_dict({"weight": weight})
+    assert_rows(norm(x), normalized(x, 0.5) * (offset + weight.double()))
+
+
+@pytest.mark.parametrize("getter", [tilegym.get_swiglu_module, tilegym.get_fused_swiglu_module])
+def test_an_mlp_module(device, getter):
+    config = SimpleNamespace(hidden_size=128, intermediate_size=7, hidden_act="silu")
+    mlp, x = (
+        getter()(config, intermediate_size=40).to(device),
+        torch.randn(2, 3, 128, device=device),
+    )
+    gate, up, down = torch.randn(3, 40, 128, device=device)
+    mlp.load_state_dict(
+        {"gate_proj.weight": gate, "up_proj.weight": up, "down_proj.weight": down.T}
+    )
+    wanted = (silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)) @ down.double()
+    assert_rows(mlp(x), wanted)
+    assert not mlp(x).requires_grad
+    with pytest.raises(ValueError, match=r"^hidden_act: "):
+        getter()(SimpleNamespace(hidden_act="gelu"))
 
 
 def test_the_bias_of_a_norm(device):
@@ -149,6 +193,17 @@ def test_batched_losses(device):
     assert_losses(unsloth.cross_entropy_loss(logits, labels), losses(logits, labels)[0])
     total = losses(5 * (logits.double() * 2 / 5).tanh(), labels, reduction="sum")[0]
     assert_losses(unsloth.cross_entropy_loss(logits, labels, 5, 2, n_items=3), total / 3)
+
+
+def test_a_bias_gives_the_fused_loss_the_dtype_of_the_states(device):
+    hidden, weight = (torch.randint(-1, 2, (n, 16), device=device).half() for n in (20, 50))
+    bias = torch.randint(-3, 4, (50,), device=device).half()
+    logits = hidden.double() @ weight.double().T + bias
+    labels = labels_for(logits)
+    loss = tilegym.fused_linear_cross_entropy(hidden, weight, labels, bias, reduction="sum")
+    assert loss.dtype == torch.float16
+    assert_losses(loss, losses(logits, labels, reduction="sum")[0])
+    assert tilegym.fused_linear_cross_entropy(hidden, weight, labels).dtype == torch.float32
 
 
 X, LABELS = torch.zeros(4, 6), torch.zeros(4, dtype=torch.int64)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+_Word = TypeVar("_Word")
 _Meaning = TypeVar("_Meaning")
 
 
@@ -12,7 +13,7 @@ def refuse(**used: bool) -> None:
             raise ValueError(f"{name}: Dropforge does not support this option")
 
 
-def pick(name: str, word: str, meanings: Mapping[str, _Meaning]) -> _Meaning:
+def pick(name: str, word: _Word, meanings: Mapping[_Word, _Meaning]) -> _Meaning:
     if word not in meanings:
         raise ValueError(f"{name}: expected one of {[*meanings]}, got {word!r}")
     return meanings[word]

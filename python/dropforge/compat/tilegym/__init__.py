@@ -4,9 +4,15 @@ Its suites reuse some of those names, so each has a module here: `liger` and `un
 functions whose names are free are in this one too.
 """
 
-from dropforge.compat._tilegym_dense import gemm_alpha_beta, linear_gluact_linear, matmul
 from dropforge.compat.tilegym import liger, unsloth
 from dropforge.compat.tilegym._attention import decode_mla_kv_paged
+from dropforge.compat.tilegym._dense import gemm_alpha_beta, linear_gluact_linear, matmul
+from dropforge.compat.tilegym._modules import (
+    get_fused_swiglu_module,
+    get_rms_norm_module,
+    get_swiglu,
+    get_swiglu_module,
+)
 from dropforge.compat.tilegym._rows import (
     fused_linear_cross_entropy,
     geglu,
@@ -31,6 +37,10 @@ __all__ = [
     "geglu",
     "gelu",
     "gemm_alpha_beta",
+    "get_fused_swiglu_module",
+    "get_rms_norm_module",
+    "get_swiglu",
+    "get_swiglu_module",
     "liger",
     "linear_gluact_linear",
     "matmul",

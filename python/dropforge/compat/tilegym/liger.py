@@ -26,7 +26,8 @@ __all__ = [
 # The loss; or with any `return_` flag, it and the z-loss, the accuracy and the predictions.
 Losses = Tensor | tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
-_ROUNDS_NORMALIZED = {"llama": True, "gemma": False, "none": False}
+# A casting mode has a name and a number.
+_ROUNDS_NORMALIZED = {"llama": True, "gemma": False, "none": False, 0: True, 1: False, -1: False}
 
 
 def swiglu(
@@ -48,7 +49,7 @@ def rms_norm(
     W: Tensor | None,
     eps: float,
     offset: float = 0.0,
-    casting_mode: str = "llama",
+    casting_mode: str | int = "llama",
     in_place: bool = True,
     row_mode: bool | None = None,
 ) -> Tensor:
@@ -62,7 +63,7 @@ def fused_add_rms_norm(
     W: Tensor,
     eps: float = 1e-6,
     offset: float = 0.0,
-    casting_mode: str = "llama",
+    casting_mode: str | int = "llama",
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of the rounded sum, and that sum."""
     total = torch.empty_like(X, memory_format=torch.contiguous_format)
@@ -86,7 +87,7 @@ def modulated_rms_norm(
     shift: Tensor | None = None,
     eps: float = 1e-6,
     offset: float = 0.0,
-    casting_mode: str = "llama",
+    casting_mode: str | int = "llama",
     in_place: bool = True,
 ) -> Tensor:
     return rowwise.rms_norm(
