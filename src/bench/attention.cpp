@@ -6,10 +6,10 @@
 #include "bench/attention_reference.h"
 #include "bench/bank.h"
 #include "bench/contest.h"
+#include "bench/heads.h"
 #include "bench/requests.h"
 #include "core/dtype.h"
 #include "dropforge/attention.h"
-#include "dropforge/error.h"
 
 namespace dropforge::bench {
 namespace {
@@ -17,20 +17,6 @@ namespace {
 using attention::Args;
 
 constexpr attention::Window kCausal{.right = 0};
-
-/// A view with a new axis, along which it repeats.
-Tensor with_axis(Tensor t, int axis, std::int64_t size = 1) {
-  if (t.rank < axis || t.rank == Tensor::kMaxRank) {
-    throw ArgumentError("a tensor of attention cannot have " + std::to_string(t.rank) + " axes");
-  }
-  for (int i = t.rank++; i > axis; --i) {
-    t.shape[i] = t.shape[i - 1];
-    t.strides[i] = t.strides[i - 1];
-  }
-  t.shape[axis] = size;
-  t.strides[axis] = 0;
-  return t;
-}
 
 /// Our definitions differ only in which inputs they have.
 Args our_args(const Arguments& x) {

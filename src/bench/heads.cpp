@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <string>
 
 #include "bench/codec.h"
 #include "core/dtype.h"
+#include "dropforge/error.h"
 
 namespace dropforge::bench {
 namespace {
@@ -22,6 +24,19 @@ const std::array<double, 256>& fp8_values() {
 }
 
 }  // namespace
+
+Tensor with_axis(Tensor t, int axis, std::int64_t size) {
+  if (t.rank < axis || t.rank == Tensor::kMaxRank) {
+    throw ArgumentError("a tensor of attention cannot have " + std::to_string(t.rank) + " axes");
+  }
+  for (int i = t.rank++; i > axis; --i) {
+    t.shape[i] = t.shape[i - 1];
+    t.strides[i] = t.strides[i - 1];
+  }
+  t.shape[axis] = size;
+  t.strides[axis] = 0;
+  return t;
+}
 
 std::int64_t index_at(const Tensor& t, std::int64_t i, std::int64_t j) {
   const std::int64_t at = i * t.strides[0] + j * t.strides[1];

@@ -10,6 +10,9 @@
 
 namespace dropforge::bench {
 
+/// A view with a new axis, along which it repeats.
+Tensor with_axis(Tensor t, int axis, std::int64_t size = 1);
+
 /// Element [i] or [i, j] of int32 or int64.
 std::int64_t index_at(const Tensor& t, std::int64_t i, std::int64_t j = 0);
 

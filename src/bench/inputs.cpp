@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bench/narrow.h"
+#include "bench/packed.h"
 #include "bench/random.h"
 #include "dataset/safetensors.h"
 
@@ -22,6 +23,7 @@ using dataset::Random;
 /// Integer outputs start as this, since all ones is -1, which many of them hold by right.
 constexpr int kIntegerPoison = 0xA5;
 constexpr int kMaxChoiceRange = 4096;
+constexpr int kMaxSlotRange = 1 << 26;
 
 /// 2^16 draws of N(0, 1). Picking among them is many times as fast as drawing afresh.
 const std::vector<float>& normal_table() {
@@ -114,24 +116,26 @@ void draw_floats(const Random& recipe, const RandomStream& random, Trial::Kind k
   }
 }
 
-/// The shape is [pages, tokens, 1, head size + 4]. Each key's largest value takes FP8's.
+/// The shape is [pages, tokens, 1, bytes]. Where a token has several scales, each block is first
+/// divided by 1, 2 or 4, or nearly all of them would be the same power of two.
 void draw_key_pages(const RandomStream& random, const Array& array, std::byte* data) {
-  const Codec& fp8 = *find_codec("float8_e4m3fn");
   const dataset::Shape& shape = array.spec->shape;
   const std::int64_t tokens = shape[1] * shape[2];
-  const std::int64_t size = shape[3] - sizeof(float);
+  const Packing packing(shape[3], tokens);
+  const std::int64_t size = packing.width();
+  const int gains = packing.block() < size ? 3 : 1;
 #pragma omp parallel for schedule(static)
   for (std::int64_t page = 0; page < shape[0]; ++page) {
-    std::byte* const codes = data + page * tokens * shape[3];
     std::vector<float> key(size);
     for (std::int64_t token = 0; token < tokens; ++token) {
-      float scale = 0;
-      for (std::int64_t i = 0; i < size; ++i) {
-        key[i] = draw_normal(random, (page * tokens + token) * size + i);
-        scale = std::max(scale, std::abs(key[i]) / 448);
+      const std::int64_t start = (page * tokens + token) * size;
+      for (std::int64_t first = 0; first < size; first += packing.block()) {
+        const float gain = 1.0F / (1 << random.bits(start + first) % gains);
+        for (std::int64_t i = first; i < std::min(first + packing.block(), size); ++i) {
+          key[i] = gain * draw_normal(random, start + i);
+        }
       }
-      for (std::int64_t i = 0; i < size; ++i) fp8.store(codes, token * size + i, key[i] / scale);
-      std::memcpy(codes + tokens * size + token * sizeof scale, &scale, sizeof scale);
+      packing.write(key, data + page * tokens * shape[3], token);
     }
   }
 }
@@ -217,6 +221,23 @@ void draw_choices(double skew, const RandomStream& random, const Array& array, s
   }
 }
 
+/// Deals rows from one shuffle of the range, and shuffles again when too few values are left.
+void draw_slots(double holes, const RandomStream& random, const Array& array, std::byte* data) {
+  const dataset::IndexRange<std::int64_t> range = range_of(array);
+  const std::int64_t low = std::max<std::int64_t>(range.low, 0);
+  const std::int64_t width = row_size(array);
+  std::vector<std::int32_t> deck(range.high - low);
+  std::iota(deck.begin(), deck.end(), 0);
+  std::int64_t dealt = 0;
+  for (std::int64_t first = 0; first < array.count; first += width) {
+    if (dealt + width > std::ssize(deck)) dealt = 0;
+    for (std::int64_t i = first; i < first + width; ++i, ++dealt) {
+      std::swap(deck[dealt], deck[dealt + random.bits(2 * i) % (deck.size() - dealt)]);
+      array.codec->store(data, i, random.uniform(2 * i + 1) < holes ? -1 : low + deck[dealt]);
+    }
+  }
+}
+
 /// So that an answer which was kept from another trial is wrong.
 void disturb(const std::string& name, const Array& array, std::byte* data) {
   const Codec& codec = *array.codec;
@@ -239,6 +260,7 @@ void fill_dense(const dataset::Workload& workload, const std::string& name, cons
     if (recipe->fill == Random::Fill::kKeyPages) return draw_key_pages(random, array, data);
     if (recipe->fill == Random::Fill::kChoices)
       return draw_choices(recipe->skew, random, array, data);
+    if (recipe->fill == Random::Fill::kSlots) return draw_slots(recipe->holes, random, array, data);
     if (recipe->is_quantized()) return draw_quantized(recipe->fill, random, array, data);
     codec.is_float() ? draw_floats(*recipe, random, trial.kind, array, data)
                      : draw_integers(random, array, data);
@@ -262,7 +284,18 @@ void check_sources(const dataset::Workload& workload, const Layout& layout) {
       dataset::locate_tensor(*stored, spec);
     } else if (std::holds_alternative<Random>(spec.source) && !array.codec->is_float()) {
       const auto [low, high, distinct] = range_of(array);
-      const bool choices = std::get<Random>(spec.source).fill == Random::Fill::kChoices;
+      const Random::Fill fill = std::get<Random>(spec.source).fill;
+      if (fill == Random::Fill::kKeyPages && (spec.shape.size() != 4 || spec.shape[3] <= 4)) {
+        throw FileError(workload.place + ": " + name +
+                        ": key_pages need four axes, and more than 4 bytes in the last");
+      }
+      const double slots = static_cast<double>(high) - std::max<std::int64_t>(low, 0);
+      if (fill == Random::Fill::kSlots && (slots < row_size(array) || slots > kMaxSlotRange)) {
+        throw FileError(workload.place + ": " + name + ": slots need a range of " +
+                        std::to_string(row_size(array)) + " to " + std::to_string(kMaxSlotRange) +
+                        " values that are not negative");
+      }
+      const bool choices = fill == Random::Fill::kChoices;
       if (choices && (distinct || static_cast<double>(high) - low > kMaxChoiceRange)) {
         throw FileError(workload.place + ": " + name + ": choices need a range of at most " +
                         std::to_string(kMaxChoiceRange) + " values, and not a distinct one");

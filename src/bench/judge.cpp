@@ -234,7 +234,7 @@ Verdict Judge::check(const Round& round, Worker& worker, std::byte* block) const
     // Small logits give almost even odds, which would tell little for so many calls.
     verdict =
         round.answers->check(block, round.trial.kind == Trial::Kind::kSmall ? Repeat() : repeat);
-  } else if (round.problem.contains("least_outputs") &&
+  } else if (round.problem.contains("least_outputs") && !worker.entrant().backend &&
              worker.consult("count_outputs", nullptr, patience_) == 1) {
     Reference without = round.reference;
     without.groups.erase("lse");

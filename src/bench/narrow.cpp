@@ -35,22 +35,6 @@ const std::array<double, 256>& e4m3_values() {
   return values;
 }
 
-std::uint8_t to_e4m3(float x) {
-  std::byte code{};
-  e4m3().store(&code, 0, x);
-  return std::to_integer<std::uint8_t>(code);
-}
-
-/// The nearest code, and of two the even one.
-std::uint8_t to_e2m1(float x) {
-  int code = 0;
-  for (; code < 7; ++code) {
-    const double middle = (kE2M1[code] + kE2M1[code + 1]) / 2;
-    if (std::abs(x) < middle || (std::abs(x) == middle && code % 2 == 0)) break;
-  }
-  return std::signbit(x) ? code + 8 : code;
-}
-
 /// Of MXFP4's scale, which brings `peak` to 4 or more unless the rule steps it up.
 int exponent_for(float peak, Rule rule) {
   if (peak == 0) return -kE8M0Bias;
@@ -126,6 +110,25 @@ double factor_of(const gemm::Quantized& q, std::int64_t l) {
 }
 
 }  // namespace
+
+std::uint8_t to_e4m3(float x) {
+  std::byte code{};
+  e4m3().store(&code, 0, x);
+  return std::to_integer<std::uint8_t>(code);
+}
+
+std::uint8_t to_e2m1(float x) {
+  int code = 0;
+  for (; code < 7; ++code) {
+    const double middle = (kE2M1[code] + kE2M1[code + 1]) / 2;
+    if (std::abs(x) < middle || (std::abs(x) == middle && code % 2 == 0)) break;
+  }
+  return std::signbit(x) ? code + 8 : code;
+}
+
+double from_e4m3(std::uint8_t code) { return e4m3_values()[code]; }
+
+double from_e2m1(std::uint8_t code) { return kE2M1[code]; }
 
 Row quantize(std::span<const float> values, const Scheme& scheme) {
   const std::int64_t size = std::ssize(values);

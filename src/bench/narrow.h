@@ -9,6 +9,13 @@
 
 namespace dropforge::bench::narrow {
 
+/// To the nearest code, and of two the even one. They saturate.
+std::uint8_t to_e4m3(float x);
+std::uint8_t to_e2m1(float x);
+
+double from_e4m3(std::uint8_t code);
+double from_e2m1(std::uint8_t code);
+
 struct Scheme {
   gemm::Format format;
   gemm::Rule rule;

@@ -16,6 +16,7 @@
 #include "bench/quantize.h"
 #include "bench/rope.h"
 #include "bench/rowwise.h"
+#include "bench/sparse.h"
 #include "core/dtype.h"
 #include "dropforge/error.h"
 
@@ -117,7 +118,7 @@ double bytes_of(const std::optional<Tensor>& tensor) {
 const Operator* find_operator(std::string_view definition) {
   for (const auto find : {find_attention, find_dense, find_gdn, find_gdn_layer, find_gdn_verify,
                           find_gemm, find_grouped, find_loss, find_merge, find_moe, find_moe_layer,
-                          find_quantize, find_rope, find_rowwise}) {
+                          find_quantize, find_rope, find_rowwise, find_sparse}) {
     if (const Operator* found = find(definition)) return found;
   }
   return nullptr;

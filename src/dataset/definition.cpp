@@ -184,8 +184,10 @@ class Reader {
     const Element& element = *find_element(input.dtype);
     if (const auto fill = extra(field, "fill")) {
       input.random = parse_random(field["dropforge"], input.dtype);
+      using enum Random::Fill;
+      const Random::Fill kind = input.random.fill;
       if (element.kind != Element::Kind::kFloat && !input.random.is_quantized() &&
-          input.random.fill != Random::Fill::kChoices) {
+          kind != kChoices && kind != kSlots && kind != kKeyPages) {
         fill->fail("needs a floating dtype");
       }
     }
@@ -343,19 +345,24 @@ std::string parse_file_name(const Field& field) {
 
 Random parse_random(const Field& recipe, const std::string& dtype) {
   using enum Random::Fill;
-  Random random{static_cast<Random::Fill>(recipe["fill"].one_of(
-      {"normal", "unit_rows", "sigmoid", "uniform", "log_decay", "mxfp4_codes", "mxfp4_scales",
-       "nvfp4_codes", "nvfp4_scales", "fp8_codes", "fp8_scales", "choices"}))};
+  Random random{static_cast<Random::Fill>(
+      recipe["fill"].one_of({"normal", "unit_rows", "sigmoid", "uniform", "log_decay",
+                             "mxfp4_codes", "mxfp4_scales", "nvfp4_codes", "nvfp4_scales",
+                             "fp8_codes", "fp8_scales", "choices", "slots", "key_pages"}))};
   random.stated = true;
-  if (random.is_quantized()) check_quantized_dtype(recipe["fill"], random.fill, dtype);
-  if (random.fill == kChoices) {
-    if (dtype != "int32" && dtype != "int64") {
-      recipe["fill"].fail("needs int32 or int64, got " + dtype);
-    }
-    if (const auto skew = recipe.find("skew")) {
-      random.skew = skew->number();
-      if (random.skew < 0 || random.skew > 16) skew->expected("a number from 0 to 16");
-    }
+  if (random.is_quantized() || random.fill == kKeyPages) {
+    check_quantized_dtype(recipe["fill"], random.fill, dtype);
+  }
+  if ((random.fill == kChoices || random.fill == kSlots) && dtype != "int32" && dtype != "int64") {
+    recipe["fill"].fail("needs int32 or int64, got " + dtype);
+  }
+  if (const auto skew = recipe.find("skew"); skew && random.fill == kChoices) {
+    random.skew = skew->number();
+    if (random.skew < 0 || random.skew > 16) skew->expected("a number from 0 to 16");
+  }
+  if (const auto holes = recipe.find("holes"); holes && random.fill == kSlots) {
+    random.holes = holes->number();
+    if (random.holes < 0 || random.holes > 1) holes->expected("a number from 0 to 1");
   }
   if (random.fill != kUniform && random.fill != kLogDecay) return random;
   random.low = recipe["low"].number();

@@ -43,6 +43,8 @@ struct Random {
     kFp8Codes,
     kFp8Scales,
     kChoices,
+    kSlots,
+    kKeyPages,
     // No file names the rest. They are what `random` means to other harnesses: see bench/domain.h.
     kSoftmax,
     kFanIn,       ///< N(0, 1) over the square root of the last axis
@@ -52,13 +54,13 @@ struct Random {
     kSine,        ///< of the same
     kCausalMask,  ///< `low` above the diagonal, and 0 elsewhere
     kRunningSum,  ///< of uniform values, along the last axis
-    kKeyPages,    ///< DeepGEMM's bytes: a page of FP8 keys, then their scales
   };
   Fill fill = Fill::kNormal;
   double low = 0;
   double high = 0;
   bool stated = false;  ///< A file names the fill.
   double skew = 0;      ///< of kChoices
+  double holes = 0;     ///< of kSlots
 
   [[nodiscard]] bool is_quantized() const {
     return fill >= Fill::kMxfp4Codes && fill <= Fill::kFp8Scales;

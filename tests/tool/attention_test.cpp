@@ -1,8 +1,11 @@
 // What the judge samples of attention, and what it finds outside its samples.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <set>
 #include <string>
 #include <vector>
@@ -57,6 +60,22 @@ TEST(AttentionSamples, AllowMinusInfinityOnlyWhereOneHasIt) {
   EXPECT_TRUE(faults().empty());
   lse[41] = -INFINITY;
   EXPECT_TRUE(faults().at(0).ends_with("[1, 0, 9], which is unwritten or not finite"));
+}
+
+TEST(SparseInputs, SlotsAreDealtFromOneShuffleWhileItLasts) {
+  Drawn drawn("sparse-mla-h16-prefill-1024");  // Four rows use up its 8192 slots.
+  const auto* slots = static_cast<const std::int32_t*>(drawn.arguments().tensor("indices").data);
+  for (int round = 0; round < 3; ++round, slots += 8192) {
+    std::set<std::int32_t> distinct(slots, slots + 8192);
+    const std::int64_t holes = std::count(slots, slots + 8192, -1);
+    EXPECT_NEAR(holes, 0.05 * 8192, 80);
+    EXPECT_EQ(std::ssize(distinct) - 1, 8192 - holes);
+    EXPECT_EQ(*distinct.begin(), -1);
+    EXPECT_LT(*distinct.rbegin(), 8192);
+    EXPECT_LT(
+        std::inner_product(slots, slots + 8192, slots + 8192, 0, std::plus(), std::equal_to()),
+        100);
+  }
 }
 
 }  // namespace

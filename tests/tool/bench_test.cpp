@@ -261,7 +261,7 @@ TEST(Floor, MatchesTheFiguresThatTheTargetsWereSetWith) {
       ++jobs;
     }
   }
-  EXPECT_EQ(jobs, 93);
+  EXPECT_EQ(jobs, 101);
 }
 
 TEST(Peaks, AllowForWhatStaysInTheCache) {

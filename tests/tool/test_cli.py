@@ -322,11 +322,11 @@ def test_any_axes_run_or_are_refused(root):
 def test_reads_flashinfers_own_dataset():
     data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
     corpus = Path(data) / "corpus/flashinfer-trace"
-    done = bench(corpus, "--filter", "dsa,gemm,rmsnorm", "--json")
+    done = bench(corpus, "--filter", "gemm,rmsnorm", "--json")
     assert done.returncode == 1, done.stderr
-    assert json.loads(done.stdout)["unimplemented"] == 356 + 23 + 128
+    assert json.loads(done.stdout)["unimplemented"] == 356
     # The library has these, but this copy lacks the tensors of their workloads.
-    for family in ("moe", "gqa_paged", "mla_paged"):
+    for family in ("moe", "gqa_paged", "mla_paged", "dsa_"):
         done = bench(corpus, "--filter", family)
         assert done.returncode == 2
-        assert f"blob/workloads/{family}/" in done.stderr
+        assert f"blob/workloads/{family}" in done.stderr
