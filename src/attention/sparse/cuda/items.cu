@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "attention/sparse/indexer/scoring.h"
 #include "attention/sparse/items.h"
-#include "attention/sparse/scoring.h"
 #include "attention/sparse/writers.h"
 #include "core/launch.cuh"
 

@@ -4,7 +4,7 @@
 // down the cut. One more counts each stretch's keys above the cut and at it, and the last writes
 // them in order. No pass holds candidates, so no distribution of scores can overflow anything.
 
-#include "attention/sparse/cuda/kernels.h"
+#include "attention/sparse/top_k/rank.h"
 #include "core/launch.cuh"
 #include "core/warp.cuh"
 
