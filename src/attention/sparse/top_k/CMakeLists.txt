@@ -1,5 +1,5 @@
-target_sources(dropforge PRIVATE rank.cpp)
+target_sources(dropforge PRIVATE plan.cpp rank.cpp)
 
 if(DROPFORGE_CUDA)
-  dropforge_general_kernels(top_k.cu)
+  dropforge_general_kernels(long_rows.cu short_rows.cu)
 endif()

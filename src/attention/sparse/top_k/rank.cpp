@@ -5,12 +5,16 @@
 #include <numeric>
 #include <vector>
 
+#include "core/dtype.h"
+
 namespace dropforge::sparse {
 namespace {
 
 void rank_on_cpu(const RankedRow& row) {
   std::vector<std::uint32_t> merits(row.size());
-  for (int key = 0; key < row.size(); ++key) merits[key] = row.merit(key);
+  for (int key = 0; key < row.size(); ++key) {
+    merits[key] = merit_of(load_float(row.scores().data, row.scores().dtype, row.offset(key)));
+  }
   std::vector<int> keys(row.size());
   std::iota(keys.begin(), keys.end(), 0);
   const auto cut = keys.begin() + row.wanted();
@@ -28,7 +32,11 @@ void rank(const Ranking& p, Device device, Stream stream) {
   if (p.rows == 0) return;
   if (const DeviceFacts* card = card_of(device)) {
     const DeviceGuard guard(device.index);
-    if constexpr (kHasCuda) cuda::launch_top_k(p, *card, stream);
+    if constexpr (kHasCuda) {
+      const int keys = p.scores.heads;
+      if (keys <= cuda::kShortRow) return cuda::launch_short_rows(p, *card, stream);
+      cuda::launch_long_rows(p, cuda::plan_long_rows(p.rows, keys, p.k, *card), device, stream);
+    }
     return;
   }
 #pragma omp parallel for schedule(dynamic) if (p.rows > 1)

@@ -26,54 +26,87 @@ struct Ranking {
   [[nodiscard]] constexpr int width() const { return (k + 1) * ranges.group - 1; }
 };
 
-/// One row of scores. Its keys are numbered from its start.
+/// Of a key that does not exist. Every score's merit is far above it.
+constexpr std::uint32_t kNoMerit = 0;
+
+/// Rises with the score, and is the same for both zeros and for all NaNs.
+constexpr std::uint32_t merit_of(float score) {
+  constexpr std::uint32_t kZero = 0x80000000;
+  const auto bits = std::bit_cast<std::uint32_t>(score);
+  const bool negative = bits - kZero <= kInfinityBits;  // which a NaN never is
+  return std::min(negative ? -bits : bits | kZero, kZero + kInfinityBits + 1);
+}
+
+/// One row of scores. Its keys are those that have to compete, numbered from 0: pinned keys do not,
+/// and none does in a row that takes them all.
 class RankedRow {
  public:
   DROPFORGE_HOST_DEVICE RankedRow(const Ranking& p, int scores_row)
-      : p_(p),
-        scores_row_(scores_row),
-        row_(p.first_row + scores_row),
-        range_(p.ranges.of(row_, p.scores.heads)),
-        wanted_(attention::clip(p.counts.at(p.k, row_), std::min(p.k, range_.size()))) {}
-
-  [[nodiscard]] constexpr int size() const { return range_.size(); }
-  [[nodiscard]] constexpr int wanted() const { return wanted_; }
-
-  /// Rises with the score, and is the same for both zeros and for all NaNs.
-  [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t merit(int key) const {
-    constexpr std::uint32_t kZero = 0x80000000;
-    const auto bits =
-        std::bit_cast<std::uint32_t>(p_.scores.value({0, scores_row_}, range_.begin + key));
-    const std::uint32_t magnitude = bits & ~kZero;
-    if (key < p_.pinned_first || key >= size() - p_.pinned_last) return kZero + kInfinityBits + 2;
-    if (magnitude > kInfinityBits) return kZero + kInfinityBits + 1;
-    return bits == magnitude ? kZero + magnitude : kZero - magnitude;
+      : p_(p), scores_row_(scores_row) {
+    const int count = p.counts.at(p.k, row());
+    range_ = p.ranges.of(row(), p.scores.heads);
+    const int all = range_.size();
+    taken_ = attention::clip(count, std::min(p.k, all));
+    open_ = Range::within(all, taken_ == all ? all : p.pinned_first, all - p.pinned_last);
   }
 
-  /// Writes the key that comes `place`th among the chosen.
+  [[nodiscard]] constexpr int size() const { return open_.size(); }
+
+  /// Fewer than size(), unless it is 0.
+  [[nodiscard]] constexpr int wanted() const {
+    return std::max(taken_ - (range_.size() - size()), 0);
+  }
+
+  [[nodiscard]] constexpr const Heads& scores() const { return p_.scores; }
+
+  /// Where a key is among those.
+  [[nodiscard]] constexpr std::int64_t offset(int key) const {
+    return p_.scores.index({0, scores_row_}, range_.begin + open_.begin + key);
+  }
+
+  /// Writes the key that comes `place`th among the winners.
   DROPFORGE_HOST_DEVICE void choose(int place, int key) const {
-    const int group = p_.ranges.group;
-    for (int i = 0; i < group; ++i) write(place * group + i, p_.pages.slot(row_, key * group + i));
+    write_tokens(open_.begin + place, open_.begin + key);
   }
 
-  /// Writes the columns after the chosen keys': every `step`th, from the `first`.
+  /// Writes every `step`th of all the other places, from the `first`.
   DROPFORGE_HOST_DEVICE void finish(int first, int step) const {
-    const int group = p_.ranges.group, tail = p_.ranges.tail(row_, range_);
-    for (int i = first; i < p_.width() - wanted_ * group; i += step) {
-      write(wanted_ * group + i, i < tail ? p_.pages.slot(row_, size() * group + i) : -1);
+    for (int i = first; i < taken_ - wanted(); i += step) {
+      const bool early = i < open_.begin;
+      write_tokens(early ? i : i + wanted(), early ? i : i + size());
+    }
+    const int group = p_.ranges.group, rest = p_.width() - taken_ * group;
+    const int tail = group == 1 ? 0 : p_.ranges.tail(row(), range_);
+    for (int i = first; i < rest; i += step) {
+      write(taken_ * group + i, i < tail ? p_.pages.slot(row(), range_.size() * group + i) : -1);
     }
   }
 
  private:
+  [[nodiscard]] constexpr int row() const { return p_.first_row + scores_row_; }
+
+  DROPFORGE_HOST_DEVICE void write_tokens(int place, int key) const {
+    const int group = p_.ranges.group, page_size = p_.pages.page_size;
+    if (group == 1 && page_size == 0) return write(place, key);
+    // A power of two that divides the pages' size keeps a group in one page, for one look-up.
+    const int together = ((group | page_size) & (group - 1)) == 0 ? group : 1;
+    for (int first = 0; first < group; first += together) {
+      const int slot = p_.pages.slot(row(), key * group + first);
+      for (int i = 0; i < together; ++i) {
+        write(place * group + first + i, slot >= 0 && slot + i < kMostIndices ? slot + i : -1);
+      }
+    }
+  }
+
   DROPFORGE_HOST_DEVICE void write(int column, int index) const {
-    p_.indices[row_ * p_.row_stride + column * p_.column_stride] = index;
+    p_.indices[row() * p_.row_stride + column * p_.column_stride] = index;
   }
 
   const Ranking& p_;
   int scores_row_;
-  int row_;
   Range range_;
-  int wanted_;
+  Range open_;  ///< the keys that compete, counted from the range's start
+  int taken_;
 };
 
 }  // namespace dropforge::sparse
