@@ -25,6 +25,11 @@ struct Paging {
 };
 
 /// score[t, j] = sum over h of weights[t, h] relu(s), with s = scale k_scales[j] q[t, h] . k[j]
+///
+/// Hopper uses its tensor cores where q and k are both FP8 (up to 128 heads, and no `lse`) or of
+/// one 16-bit dtype (up to 64 heads), heads are at most 128 columns in aligned pieces of 16 bytes,
+/// a packed k has no `k_scales`, and a row's scores are contiguous. Its FP8 sums are narrower than
+/// fp32. Other calls on a card take a thread for each score, which is far slower.
 struct Indexer {
   Tensor q;  ///< [T, H, D], of any floating dtype or kFloat8E4M3
   Tensor k;  ///< [pages, P, 1, D] of the same choice, or packed (see sparse.h)

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <string>
 
-#include "attention/sparse/indexer/scoring.h"
+#include "attention/sparse/indexer/plan.h"
 #include "attention/sparse/items.h"
 #include "attention/sparse/operands.h"
 #include "attention/sparse/top_k/rank.h"
@@ -88,6 +88,14 @@ Ranking check_choice(const Checker& check, const Choice& out, const RowRanges& r
           .column_stride = indices.strides[1]};
 }
 
+void make_scores(const Scoring& p, Device device, Stream stream) {
+  const DeviceFacts* card = card_of(device);
+  const std::optional<indexer::Plan> plan = indexer::make_plan(p, card);
+  if (!plan) return run_items(p, device, stream);
+  const DeviceGuard guard(device.index);
+  if constexpr (kHasCuda) indexer::launch_products(*plan, device, *card, stream);
+}
+
 /// A call of `select`.
 struct Selecting {
   Checker check;
@@ -119,7 +127,7 @@ void score(const Indexer& indexer, const Ranges& ranges, const Scores& out, Stre
   p.columns = p.out.heads;
   p.clean = out.clean;
   p.from_start = out.from_start;
-  run_items(p, indexer.q.device, stream);
+  make_scores(p, indexer.q.device, stream);
 }
 
 void top_k(const Tensor& scores, const Ranges& ranges, const Choice& out, Stream stream) {
@@ -147,7 +155,7 @@ void select(const Indexer& indexer, const Ranges& ranges, const Choice& out, Wor
   for (int first = 0; first < scoring.q.rows; first += call.piece_rows()) {
     ranking.first_row = scoring.first_row = first;
     ranking.rows = scoring.rows = std::min(call.piece_rows(), scoring.q.rows - first);
-    run_items(scoring, indexer.q.device, stream);
+    make_scores(scoring, indexer.q.device, stream);
     rank(ranking, indexer.q.device, stream);
   }
 }

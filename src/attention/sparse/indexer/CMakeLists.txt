@@ -1,1 +1,5 @@
-# The indexer's scores.
+target_sources(dropforge PRIVATE plan.cpp)
+
+if(DROPFORGE_CUDA)
+  dropforge_hopper_kernels(products.cu)
+endif()

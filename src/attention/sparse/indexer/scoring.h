@@ -1,4 +1,5 @@
-// The indexer's scores, for any dtypes and strides. An item is one score.
+// A call for the indexer's scores, and its general form, for any dtypes and strides: an item is one
+// score. products.cu has Hopper's.
 #pragma once
 
 #include <cmath>
