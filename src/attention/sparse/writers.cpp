@@ -29,7 +29,8 @@ void pool(const Tensor& cache, const Tensor& slots, const Tensor& out, Stream st
   check.writable("out", out);
   check.range("out", out.shape[1] * out.shape[2], 0, kMostIndices, " values for a group");
   work.rows = work.out.rows;
-  work.columns = work.out.heads * work.out.width;
+  work.wide = Piece::suits(work.cache.heads) && attention::have_wide_runs(work.out);
+  work.columns = work.out.heads * work.out.width / (work.wide ? Piece::kColumns : 1);
   work.members = slots.shape[1];
   run_items(work, cache.device, stream);
 }

@@ -7,6 +7,7 @@
 
 #include "attention/sparse/cache.h"
 #include "attention/sparse/integers.h"
+#include "attention/sparse/piece.h"
 
 namespace dropforge::sparse {
 
@@ -78,27 +79,70 @@ struct Append {
   }
 };
 
-/// An item is one column of one head of a group.
+/// An item is one column of one head of a group, or if it is `wide` a Piece of them.
 struct Pool {
   int rows = 0;
   int columns = 0;
   int members = 0;
+  bool wide = false;
   Cache cache;
   Integers slots;
   Heads out;
 
   template <class Real>
   DROPFORGE_HOST_DEVICE void run(int group, int item) const {
-    const int head = item / out.width, column = item % out.width;
+    const int first = wide ? item * Piece::kColumns : item;
+    const int head = first / out.width, column = first % out.width;
+    wide ? pool_piece<Real>(group, head, column) : pool_column<Real>(group, head, column);
+  }
+
+ private:
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Place member(int group, int i) const {
+    const int slot = slots.at(-1, group, std::min(i, members - 1));
+    return cache.place(i < members ? slot : -1);
+  }
+
+  template <class Real>
+  DROPFORGE_HOST_DEVICE void pool_column(int group, int head, int column) const {
     Real sum = 0;
     int count = 0;
     for (int i = 0; i < members; ++i) {
-      const Place at = cache.place(slots.at(-1, group, i));
+      const Place at = member(group, i);
       if (at.outer == kNoPage) continue;
       sum += cache.value(at, head, column);
       ++count;
     }
     out.set({0, group}, head, column, sum / std::max(count, 1));
+  }
+
+  /// Long groups make few items, so each keeps several members' loads in flight.
+  template <class Real>
+  DROPFORGE_HOST_DEVICE void pool_piece(int group, int head, int column) const {
+    constexpr int kAtOnce = 8;
+    std::array<Real, Piece::kColumns> sums{};
+    int count = 0;
+    for (int first = 0; first < members; first += kAtOnce) {
+      std::array<Place, kAtOnce> places;
+      std::array<Piece, kAtOnce> pieces;
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) places[i] = member(group, first + i);
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (places[i].outer == kNoPage) continue;
+        pieces[i] = Piece::load(cache.heads, places[i], head, column);
+        ++count;
+      }
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Piece::Floats values = pieces[i].widen(cache.heads.dtype);
+        DROPFORGE_UNROLL
+        for (int j = 0; j < Piece::kColumns; ++j) sums[j] += values[j];
+      }
+    }
+    Piece::Floats means;
+    DROPFORGE_UNROLL
+    for (int j = 0; j < Piece::kColumns; ++j) means[j] = sums[j] / std::max(count, 1);
+    attention::store_run<Piece::kColumns>(out, {0, group}, head, column, means);
   }
 };
 
