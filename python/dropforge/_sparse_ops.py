@@ -65,3 +65,16 @@ score = _native.operator(
 )
 topk = _native.operator("sparse_topk", "sparse.topk", {"scores": "Tensor"} | _RANGES | _CHOICE)
 select = _native.operator("sparse_select", "sparse.select", _INDEXER | _RANGES | _CHOICE)
+nsa = _native.operator(
+    "sparse_nsa",
+    "sparse.nsa",
+    {
+        **dict.fromkeys(["q", "k", "v"], "Tensor"),
+        "out": "Tensor(a!)",
+        **dict.fromkeys(["offsets", "g_cmp", "g_slc", "g_swa"], "Tensor?"),
+        **dict.fromkeys(["block_indices", "block_counts"], "Tensor?"),
+        **dict.fromkeys(["most_blocks", "block_size", "window_size"], "SymInt"),
+        "scale": "float?",
+        "backend": "str",
+    },
+)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dropforge import _native, _sparse_ops
 from dropforge.attention import LseForm
+from dropforge.gemm import Backend
 
 __all__ = [
     "Indexer",
@@ -19,6 +20,7 @@ __all__ = [
     "Slots",
     "append",
     "attend",
+    "nsa",
     "pool",
     "score",
     "select",
@@ -206,6 +208,60 @@ def select(
     out = _indices("sparse.select", indexer.q, k, group, out)
     _sparse_ops.select[_native.route(out)](
         *indexer, starts, lengths, group, out, counts, *pinned, *_translation(slots)
+    )
+    return out
+
+
+def nsa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g_cmp: Tensor | None = None,
+    g_slc: Tensor | None = None,
+    g_swa: Tensor | None = None,
+    *,
+    offsets: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_counts: Tensor | None = None,
+    most_blocks: int = 16,
+    block_size: int = 64,
+    window_size: int = 0,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Returns native sparse attention: g_cmp * compressed + g_slc * selected + g_swa * window.
+
+    Args:
+        q: [B, L, Hq, D], or with `offsets` [T, Hq, D]. "Tokens" stands for its axes before Hq.
+        k, v: [tokens, Hkv, D] of q's dtype. v has its own width, which the result takes.
+        g_cmp, g_slc, g_swa: [tokens, Hq]. Without the first there is no compressed branch, the
+            second is by default 1, and a window needs the third.
+        offsets: [B + 1]. A token that no sequence has gives zeros.
+        block_indices: [tokens, Hkv or 1, n], counted in the token's sequence; -1 is skipped.
+            Without them, `most_blocks` are chosen by the compressed branch's probabilities.
+        block_counts: [tokens, Hkv or 1]: only so many blocks count.
+        window_size: With the token itself, or 0 for no window.
+        scale: Positive; by default 1 / sqrt(D).
+    """
+    if out is None:
+        out = q.new_empty((*q.shape[:-1], *v.shape[-1:]))
+    _sparse_ops.nsa[_native.route(out)](
+        q,
+        k,
+        v,
+        out,
+        offsets,
+        g_cmp,
+        g_slc,
+        g_swa,
+        block_indices,
+        block_counts,
+        most_blocks,
+        block_size,
+        window_size,
+        scale,
+        backend,
     )
     return out
 

@@ -4,8 +4,10 @@
 
 #include <optional>
 
+#include "dropforge/nsa.h"
 #include "dropforge/select.h"
 #include "ffi/call.h"
+#include "ffi/operands.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -36,7 +38,7 @@ std::optional<sparse::Selection> read_extra_keys(Call& call) {
   return std::nullopt;
 }
 
-std::optional<sparse::Gate> read_gate(Call& call) {
+std::optional<sparse::Gate> read_output_gate(Call& call) {
   const std::optional<Tensor> values = call.optional_tensor("gate");
   const bool sigmoid = call.flag("sigmoid");
   return values ? std::optional(sparse::Gate{*values, sigmoid}) : std::nullopt;
@@ -54,7 +56,7 @@ Any sparse_attend(PackedArgs packed) {
                           .sinks = call.optional_tensor("sinks"),
                           .scale = call.optional_real("scale"),
                           .out_scale = call.real("out_scale"),
-                          .gate = read_gate(call),
+                          .gate = read_output_gate(call),
                           .accumulate = call.flag("accumulate"),
                           .lse_form = {call.flag("lse_form.base_2"), call.real("lse_form.empty")}};
   sparse::attend(args, current_stream(args.q.device));
@@ -132,6 +134,28 @@ Any sparse_select(PackedArgs packed) {
   return nullptr;
 }
 
+Any sparse_nsa(PackedArgs packed) {
+  Call call("sparse.nsa", packed);
+  const sparse::NsaArgs args{.q = call.tensor("q"),
+                             .k = call.tensor("k"),
+                             .v = call.tensor("v"),
+                             .out = call.tensor("out"),
+                             .offsets = call.optional_tensor("offsets"),
+                             .g_cmp = call.optional_tensor("g_cmp"),
+                             .g_slc = call.optional_tensor("g_slc"),
+                             .g_swa = call.optional_tensor("g_swa"),
+                             .block_indices = call.optional_tensor("block_indices"),
+                             .block_counts = call.optional_tensor("block_counts"),
+                             .most_blocks = call.int32("most_blocks"),
+                             .block_size = call.int32("block_size"),
+                             .window_size = call.int32("window_size"),
+                             .scale = call.optional_real("scale"),
+                             .backend = read_backend(call)};
+  const Scratch scratch(sparse::workspace_bytes(args), args.q.device);
+  sparse::nsa(args, scratch.workspace(), current_stream(args.q.device));
+  return nullptr;
+}
+
 }  // namespace
 
 DROPFORGE_FFI_EXPORT(sparse_attend)
@@ -140,5 +164,6 @@ DROPFORGE_FFI_EXPORT(sparse_pool)
 DROPFORGE_FFI_EXPORT(sparse_score)
 DROPFORGE_FFI_EXPORT(sparse_topk)
 DROPFORGE_FFI_EXPORT(sparse_select)
+DROPFORGE_FFI_EXPORT(sparse_nsa)
 
 }  // namespace dropforge::ffi

@@ -4,6 +4,8 @@
 
 #include "attention/sparse/indexer/scoring.h"
 #include "attention/sparse/items.h"
+#include "attention/sparse/nsa/maps.h"
+#include "attention/sparse/nsa/mix.h"
 #include "attention/sparse/writers.h"
 #include "core/launch.cuh"
 
@@ -34,5 +36,8 @@ void launch_items(const Work& work, const DeviceFacts& card, Stream stream) {
 template void launch_items(const Append&, const DeviceFacts&, Stream);
 template void launch_items(const Pool&, const DeviceFacts&, Stream);
 template void launch_items(const Scoring&, const DeviceFacts&, Stream);
+template void launch_items(const native::BlockMap&, const DeviceFacts&, Stream);
+template void launch_items(const native::Mix&, const DeviceFacts&, Stream);
+template void launch_items(const native::TokenMap&, const DeviceFacts&, Stream);
 
 }  // namespace dropforge::sparse::cuda
