@@ -15,6 +15,7 @@ add_library(
   bank.cpp grouped.cpp grouped_reference.cpp moe.cpp moe_layer.cpp moe_layer_reference.cpp
   attention.cpp attention_reference.cpp heads.cpp merge.cpp requests.cpp rope.cpp
   loss.cpp rowwise.cpp
+  nsa.cpp nsa_reference.cpp pool.cpp
   packed.cpp sparse.cpp sparse_reference.cpp
   contest.cpp custom.cpp domain.cpp explain.cpp indexer.cpp sampler.cpp verdict.cpp
   codec.cpp compare.cpp config.cpp crew.cpp entrant.cpp gdn.cpp hardware.cpp inputs.cpp judge.cpp

@@ -13,6 +13,8 @@
 #include "bench/merge.h"
 #include "bench/moe.h"
 #include "bench/moe_layer.h"
+#include "bench/nsa.h"
+#include "bench/pool.h"
 #include "bench/quantize.h"
 #include "bench/rope.h"
 #include "bench/rowwise.h"
@@ -116,9 +118,10 @@ double bytes_of(const std::optional<Tensor>& tensor) {
 }
 
 const Operator* find_operator(std::string_view definition) {
-  for (const auto find : {find_attention, find_dense, find_gdn, find_gdn_layer, find_gdn_verify,
-                          find_gemm, find_grouped, find_loss, find_merge, find_moe, find_moe_layer,
-                          find_quantize, find_rope, find_rowwise, find_sparse}) {
+  for (const auto find :
+       {find_attention, find_dense, find_gdn, find_gdn_layer, find_gdn_verify, find_gemm,
+        find_grouped, find_loss, find_merge, find_moe, find_moe_layer, find_nsa, find_pool,
+        find_quantize, find_rope, find_rowwise, find_sparse}) {
     if (const Operator* found = find(definition)) return found;
   }
   return nullptr;

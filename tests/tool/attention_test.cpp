@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <functional>
@@ -11,7 +12,9 @@
 #include <vector>
 
 #include "bench/attention_reference.h"
+#include "bench/nsa_reference.h"
 #include "drawn.h"
+#include "dropforge/error.h"
 
 namespace dropforge::bench {
 namespace {
@@ -76,6 +79,54 @@ TEST(SparseInputs, SlotsAreDealtFromOneShuffleWhileItLasts) {
         std::inner_product(slots, slots + 8192, slots + 8192, 0, std::plus(), std::equal_to()),
         100);
   }
+}
+
+TEST(NsaWorkspace, IsLittleMoreThanASecondResult) {
+  float unread = 0;
+  for (const std::int64_t tokens : {1 << 10, 1 << 15, 1 << 20}) {
+    const auto heads = [&](std::int64_t count) {
+      return Tensor::contiguous(&unread, DType::kBFloat16, {1, tokens, count, 128});
+    };
+    const Tensor gate = all_of(unread, {1, tokens, 64});
+    const sparse::NsaArgs args{.q = heads(64),
+                               .k = heads(4),
+                               .v = heads(4),
+                               .out = heads(64),
+                               .g_cmp = gate,
+                               .g_swa = gate,
+                               .window_size = 512};
+    const std::size_t bytes = sparse::workspace_bytes(args);
+    EXPECT_LT(bytes, 1.04 * bytes_of(args.out));
+    EXPECT_THROW(sparse::nsa(args, {&unread, bytes - 1}), ArgumentError);
+  }
+}
+
+TEST(NsaSamples, LeaveOutOnlyTheTokensWhoseChoiceIsANearTie) {
+  // Blocks are single tokens, and one is chosen by rank: by token 4, the better of 1 and 2.
+  std::array<float, 7> keys{0, 1, 1.001F, 3, 0, 0, 0};
+  std::array<std::int32_t, 2> offsets{0, 7};
+  float one = 1;
+  const Tensor gate = all_of(one, {7, 1});
+  const sparse::NsaArgs args{.q = all_of(one, {7, 1, 1}),
+                             .k = Tensor::contiguous(keys.data(), DType::kFloat32, {7, 1, 1}),
+                             .v = all_of(one, {7, 1, 128}),
+                             .offsets = Tensor::contiguous(offsets.data(), DType::kInt32, {2}),
+                             .g_cmp = gate,
+                             .g_slc = gate,
+                             .g_swa = gate,
+                             .most_blocks = 4,
+                             .block_size = 1,
+                             .scale = 1};
+  const auto sampled = [&] {
+    const Reference reference = sample_nsa(
+        args, [](const Tensor&) { return 0; }, 0);
+    std::vector<std::int64_t> tokens;
+    for (const Group& group : reference.groups.at("out")) tokens.push_back(group.first / 128);
+    return tokens;
+  };
+  EXPECT_EQ(sampled(), (std::vector<std::int64_t>{0, 1, 2, 3, 5, 6}));
+  keys[2] = 1.02F;
+  EXPECT_EQ(sampled().size(), 7);
 }
 
 }  // namespace

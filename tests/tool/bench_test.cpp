@@ -246,6 +246,15 @@ double half_an_expert_us(const Job& job) {
                     : bytes / job.workload->axes.at("experts") / 2 / h200_ceilings().bytes_per_us;
 }
 
+/// NSA's target gives each token 16 whole blocks, a whole window and half of the 512 means. The
+/// judge counts only the keys that causality leaves.
+double unseen_keys_us(const Job& job) {
+  if (job.workload->uuid != "sparse-nsa-prefill-32768") return 0;
+  const double selected = 1024 * 1023 / 2.0 + (32768 - 1024) * 63 / 2.0;
+  const double window = 512 * 511 / 2.0, compressed = 32768 / 2.0 - 512;
+  return (selected + window + compressed) * 64 * 4 * 128 / h200_ceilings().flop_per_us;
+}
+
 TEST(Floor, MatchesTheFiguresThatTheTargetsWereSetWith) {
   int jobs = 0;
   const Plan plan = plan_of({.tags = {"target"}});
@@ -257,11 +266,12 @@ TEST(Floor, MatchesTheFiguresThatTheTargetsWereSetWith) {
     for (const Job& job : task.jobs) {
       const double recorded = Json::parse(job.workload->text)["dropforge"]["targets"]["floor_us"];
       const double slack = rough ? recorded / 100 : 0.05 + half_an_expert_us(job);
-      EXPECT_NEAR(h200_ceilings().floor_us(job.cost), recorded, slack) << job.workload->uuid;
+      EXPECT_NEAR(h200_ceilings().floor_us(job.cost) + unseen_keys_us(job), recorded, slack)
+          << job.workload->uuid;
       ++jobs;
     }
   }
-  EXPECT_EQ(jobs, 101);
+  EXPECT_EQ(jobs, 102);
 }
 
 TEST(Peaks, AllowForWhatStaysInTheCache) {

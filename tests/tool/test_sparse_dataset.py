@@ -42,6 +42,14 @@ SLIPS = {
     "indexer_scores_fp8": [(".relu()", ".abs()"), (">= length", "> length"), ("< 0", "< -1")],
     "exact_top_k": [("[:count]", "[1 : count + 1]"), ("lengths is not None", "False")],
     "packed_append": [(".ceil()", ".ceil() + 1"), ("slots >= 0", "slots >= -1")],
+    "mean_pool": [HOLES, ("valid.sum(1).clamp(min=1)", "slots.shape[1]")],
+    "nsa_prefill": [
+        ("weights.sum(2)", "weights.amax(2)"),
+        ("(block == 0) | ", ""),
+        ("[..., :blocks]", "[..., [*range(blocks - 1), blocks][: len(block)]]"),
+        ("size - 1 <= token", "size <= token"),
+        ("> token - window", ">= token - window"),
+    ],
 }
 
 # One worker serves a reference and its slips, each of which has a workload of its own size.
@@ -63,7 +71,7 @@ def quick(name: str) -> tuple[Json, list[Json]]:
 def test_the_judge_passes_the_reference_and_no_slip_in_it(tmp_path: Path, name: str) -> None:
     definition, small = quick(name)
     text, first = definition["reference"], small[0]
-    axis = "pages" if "pages" in first["axes"] else "keys"
+    axis = next(x for x in ("pages", "keys", "head_size") if x in first["axes"])
     shapes = [x["shape"] or [] for x in definition["inputs"].values()]
     place = next((i, shape.index(axis)) for i, shape in enumerate(shapes) if axis in shape)
     versions = {first["axes"][axis] + i + 1: i + 1 for i in range(len(SLIPS[name]))}
@@ -83,7 +91,7 @@ def test_the_judge_passes_the_reference_and_no_slip_in_it(tmp_path: Path, name: 
 def test_the_judge_passes_the_library(device: str) -> None:
     options = "--tag", "quick", "--definition", ",".join(SLIPS), "--num-trials", 2
     report = Arena(DATASET, device).judge(*options, *ONCE)
-    assert (report["passed"], report["failed"], report["left_out"]) == (20, 0, 0), report
+    assert (report["passed"], report["failed"], report["left_out"]) == (24, 0, 0), report
 
 
 @pytest.mark.parametrize(
