@@ -25,13 +25,6 @@ bool is_latent(const Params& p) {
                                     : p.k.width > kLatentWidth && p.k_rotary.width == 0);
 }
 
-void part_rotary_columns(Heads& whole, Heads& rotary) {
-  if (whole.width == kLatentWidth) return;
-  rotary = whole;
-  rotary.data = static_cast<std::uint16_t*>(whole.data) + kLatentWidth;
-  rotary.width -= whole.width = kLatentWidth;
-}
-
 std::optional<Width> choose_width(const Params& p) {
   if (is_latent(p)) return Width::kLatent;
   if (p.k_rotary.width != 0) return std::nullopt;
@@ -41,14 +34,7 @@ std::optional<Width> choose_width(const Params& p) {
   return std::nullopt;
 }
 
-/// The kernels count a tensor's pieces of 16 bytes in 32 bits.
-bool suits_hopper(const Heads& t) {
-  constexpr std::int64_t kMaxBytes = (std::int64_t{1} << 36) - 16;
-  const std::int64_t last = t.index({t.outer - 1, t.rows - 1}, t.heads - 1);
-  return t.width == 0 || (t.is_in_pieces() && last < kMaxBytes / dtype_size(t.dtype));
-}
-
-bool suits_hopper(const Params& p) {
+bool all_suit_hopper(const Params& p) {
   const auto all = {&p.q, &p.k, &p.v, &p.out, &p.q_rotary, &p.k_rotary};
   return p.q.dtype != DType::kFloat32 &&
          std::ranges::all_of(all, [](const Heads* t) { return suits_hopper(*t); });
@@ -146,12 +132,25 @@ std::int64_t plan_split(const Call& call, int sms, Plan& plan, Carver& carver) {
 
 }  // namespace
 
+bool suits_hopper(const Heads& t) {
+  constexpr std::int64_t kMaxBytes = (std::int64_t{1} << 36) - 16;
+  const std::int64_t last = t.index({t.outer - 1, t.rows - 1}, t.heads - 1);
+  return t.width == 0 || (t.is_in_pieces() && last < kMaxBytes / dtype_size(t.dtype));
+}
+
+void part_rotary_columns(Heads& whole, Heads& rotary) {
+  if (whole.width <= kLatentWidth) return;
+  rotary = whole;
+  rotary.data = static_cast<std::uint16_t*>(whole.data) + kLatentWidth;
+  rotary.width -= whole.width = kLatentWidth;
+}
+
 Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace) {
   const Plan general{.params = call.params};
   const bool hopper =
       card != nullptr && card->compute_capability == 90 && call.backend == Backend::kAuto;
   const std::optional<Width> width = choose_width(call.params);
-  if (call.has_no_work() || !hopper || !width || !suits_hopper(call.params)) return general;
+  if (call.has_no_work() || !hopper || !width || !all_suit_hopper(call.params)) return general;
 
   const int sms =
       call.max_sms > 0 ? std::min(call.max_sms, card->multiprocessors) : card->multiprocessors;

@@ -37,14 +37,15 @@ struct Tile {
 
 constexpr int kDecodeWarps = 8;
 /// A warp of the decode kernel has 16 rows, and up to 128 columns of the values.
-constexpr int decode_teams(Width w) { return kDecodeWarps / ceil_div(value_columns(w), 128); }
+constexpr int decode_teams(int values) { return kDecodeWarps / ceil_div(values, 128); }
+
+constexpr Tile decode_tile(int values, int cache_bytes) {
+  return {std::min(16 * decode_teams(values), 64), std::max(16 * 1024 / cache_bytes / values, 32)};
+}
 
 constexpr Tile tile_of(Kernel kernel, Width w, int cache_bytes = 2) {
   if (kernel == Kernel::kLatent) return {64, 64};
-  if (kernel == Kernel::kDecode) {
-    return {std::min(16 * decode_teams(w), 64),
-            std::max(16 * 1024 / cache_bytes / value_columns(w), 32)};
-  }
+  if (kernel == Kernel::kDecode) return decode_tile(value_columns(w), cache_bytes);
   return {w == Width::k64 ? 192 : 128, w == Width::k256 ? 80 : 128};
 }
 
@@ -95,6 +96,12 @@ struct Plan {
   int section = 1;  ///< key heads whose tiles prefill takes together
   std::size_t workspace_bytes = 0;
 };
+
+/// Whether the kernels can move it in pieces of 16 bytes, which they count in 32 bits.
+bool suits_hopper(const Heads& t);
+
+/// Moves any columns after a 16-bit latent's to `rotary`.
+void part_rotary_columns(Heads& whole, Heads& rotary);
 
 /// `card` is null on the CPU. The workspace's address changes nothing but the addresses in it.
 Plan make_plan(const Call& call, const DeviceFacts* card, void* workspace = nullptr);

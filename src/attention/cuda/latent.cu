@@ -1,48 +1,24 @@
-// MLA for many heads, which is bound by the tensor cores. The sums of 64 rows are half an SM's
-// registers, so two warpgroups have 256 columns each.
+// MLA for many heads, which is bound by the tensor cores.
 //
-//   warpgroup 0   scores a stage, takes the softmax, hands the weights over, and adds its values
-//   warpgroup 1   adds its values. A thread's weights are those of its twin, so they need no layout
+//   warps 0 to 7  attend, as pair.cuh says
 //   warps 8, 9    have a stage each
 //   warps 10, 11  gather the queries
 
-#include "attention/cuda/products.cuh"
+#include "attention/cuda/pair.cuh"
 #include "attention/cuda/shares.cuh"
 
 namespace dropforge::attention::cuda {
 namespace {
 
-using sm90::kWarpgroupSize;
-
-constexpr int kRows = tile_of(Kernel::kLatent, Width::kLatent).rows;
-constexpr int kKeys = tile_of(Kernel::kLatent, Width::kLatent).keys;
 constexpr int kLatentChunks = kLatentWidth / 64;
-constexpr int kColumns = kLatentWidth / 2;
 constexpr int kThreads = 3 * kWarpgroupSize;
-constexpr uint32_t kDepth = 2;
 
-using Weights = uint32_t[kKeys / 4];
+using Pair = PairShared<kLatentChunks + 1>;
+constexpr int kKeys = Pair::kKeys;
+constexpr uint32_t kDepth = Pair::kDepth;
 
-struct Shared {
-  sm90::Rows<kRows> q[kLatentChunks + 1];
-  sm90::Rows<kKeys> stages[kDepth][kLatentChunks + 1];
-  uint4 weights[kKeys / 16][kWarpgroupSize];
-  float4
-      note[kWarpgroupSize];  ///< the factors that come with the weights, or at the end two Totals
-
-  sm90::Signal<1> q_loaded, q_released;
-  sm90::Signal<kDepth> loaded, released;
-  sm90::Signal<1> handed, taken;
+struct Shared : Pair {
   Share<kKeys, kThreads> share;
-
-  __device__ void init(int lane) {
-    q_loaded.init(lane, kRows);
-    q_released.init(lane, kWarpgroupSize);
-    loaded.init(lane, kLoadArrivals);
-    released.init(lane, 2 * kWarpgroupSize);
-    handed.init(lane, kWarpgroupSize);
-    taken.init(lane, kWarpgroupSize);
-  }
 };
 
 __device__ __forceinline__ void load_queries(const Arguments& args, Shared& shared, int half,
@@ -91,98 +67,50 @@ template <class Element>
 class Consumer {
  public:
   __device__ Consumer(const Arguments& args, Shared& shared, int thread)
-      : args_(args), shared_(shared), thread_(thread) {}
+      : args_(args), twin_(shared, thread) {}
 
   __device__ __forceinline__ void lead(const Piece& piece) {
-    Softmax softmax(args_.p, piece.request, piece.kv_head, piece.first_row + row(), lane());
-    ValueSums<kColumns> sums;
-    float scores[kKeys / 2] = {};
-    shared_.q_loaded.wait(pieces_);
+    Softmax softmax(args_.p, piece.request, piece.kv_head, piece.first_row + twin_.row(),
+                    twin_.lane());
+    typename Half::Sums sums;
+    typename Half::Scores scores = {};
+    twin_.await_queries();
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
-      shared_.loaded.wait(turn_);
-      start_scores<Element>(scores, shared_.q, 0, shared_.stages[turn_ % kDepth]);
-      sm90::wgmma_wait<0>(scores);
-      const float2 factors = softmax.absorb(scores, tile * kKeys);
-      Weights weights;
-      sm90::to_operand<Element>(scores, weights);
-      hand_over({factors.x, factors.y}, [&] {
-#pragma unroll
-        for (int i = 0; i < kKeys / 16; ++i) {
-          shared_.weights[i][thread_] = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2],
-                                         weights[4 * i + 3]};
-        }
-      });
-      add_values(sums, weights, factors, 0);
+      twin_.await_stage();
+      twin_.lead(sums, scores, [&](auto& scores) { return softmax.absorb(scores, tile * kKeys); });
     }
-    shared_.q_released.arrive(pieces_++);
+    twin_.release_queries();
     const Total totals[] = {softmax.total(0), softmax.total(1)};
-    hand_over({totals[0].peak, totals[0].sum, totals[1].peak, totals[1].sum}, [] {});
+    twin_.give_totals(totals);
     store(piece, sums, totals, 0);
   }
 
   __device__ __forceinline__ void follow(const Piece& piece) {
-    ValueSums<kColumns> sums;
+    typename Half::Sums sums;
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
-      shared_.loaded.wait(turn_);
-      Weights weights;
-      const float4 note = take_over([&] {
-#pragma unroll
-        for (int i = 0; i < kKeys / 16; ++i) {
-          const uint4 x = shared_.weights[i][thread_];
-          weights[4 * i] = x.x, weights[4 * i + 1] = x.y, weights[4 * i + 2] = x.z,
-                      weights[4 * i + 3] = x.w;
-        }
-      });
-      add_values(sums, weights, {note.x, note.y}, kColumns);
+      twin_.await_stage();
+      twin_.follow(sums);
     }
-    const float4 note = take_over([] {});
-    store(piece, sums, {{note.x, note.y}, {note.z, note.w}}, kColumns);
+    Total totals[2];
+    twin_.take_totals(totals);
+    store(piece, sums, totals, Half::kColumns);
   }
 
  private:
-  __device__ int lane() const { return thread_ % kWarpSize; }
-  __device__ int row() const { return thread_ / kWarpSize * 16 + lane() / 4; }
+  using Half = Twin<Element, kLatentChunks + 1>;
 
-  __device__ __forceinline__ void hand_over(float4 note, auto write) {
-    shared_.taken.wait_lap_before(notes_);
-    write();
-    shared_.note[thread_] = note;
-    shared_.handed.arrive(notes_++);
-  }
-
-  __device__ __forceinline__ float4 take_over(auto read) {
-    shared_.handed.wait(notes_);
-    read();
-    const float4 note = shared_.note[thread_];
-    shared_.taken.arrive(notes_++);
-    return note;
-  }
-
-  __device__ __forceinline__ void add_values(ValueSums<kColumns>& sums, Weights& weights,
-                                             float2 factors, int first_column) {
-    sums.rescale(factors);
-    sums.start_adding<Element>(weights, shared_.stages[turn_ % kDepth] + first_column / 64);
-    sm90::wgmma_wait<0>(weights);
-    sums.pin();
-    shared_.released.arrive(turn_++);
-  }
-
-  __device__ __forceinline__ void store(const Piece& piece, const ValueSums<kColumns>& sums,
+  __device__ __forceinline__ void store(const Piece& piece, const typename Half::Sums& sums,
                                         const Total (&totals)[2], int first_column) const {
-    const bool leads = first_column == 0 && lane() % 4 == 0;
-    const Row<Element> rows[] = {row_of<Element>(args_, piece, row(), totals[0], leads),
-                                 row_of<Element>(args_, piece, row() + 8, totals[1], leads)};
-    sums.store(rows, first_column, lane());
+    const bool leads = first_column == 0 && twin_.lane() % 4 == 0;
+    const Row<Element> rows[] = {row_of<Element>(args_, piece, twin_.row(), totals[0], leads),
+                                 row_of<Element>(args_, piece, twin_.row() + 8, totals[1], leads)};
+    sums.store(rows, first_column, twin_.lane());
   }
 
   const Arguments& args_;
-  Shared& shared_;
-  int thread_;
-  uint32_t turn_ = 0;
-  uint32_t pieces_ = 0;
-  uint32_t notes_ = 0;
+  Half twin_;
 };
 
 template <class Element>
@@ -191,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = sm90::dynamic_shared<Shared>();
   const int warp = uniform_warp();
   const int lane = threadIdx.x % kWarpSize;
-  if (warp == 0) shared.init(lane);
+  if (warp == 0) shared.init(lane, Pair::kRows, kLoadArrivals);
   __syncwarp();
   sm90::publish_tiles();
   shared.share.open<kDepth>(args, [&](const Request& r, int kv_head, int tile) {

@@ -16,24 +16,31 @@ constexpr int kChunkBytes = 128;
 /// What a Signal counts for a stage that one warp fills.
 constexpr int kLoadArrivals = 1 + kWarpSize;
 
-/// Copies 32 rows from `first` on. Each lane names one by its place in `from`, or asks for zeros.
-template <int kChunks, int kElementBytes, int kRows>
+/// In place of a row's number of pieces.
+constexpr uint32_t kZeros = ~0U;
+
+/// Where a row starts, in pieces of 16 bytes.
+template <int kElementBytes>
+__device__ __forceinline__ uint32_t pieces_before(const Heads& t, Place at, int head) {
+  return at.outer == kNoPage ? kZeros : uint64_t(t.index(at, head)) / (16 / kElementBytes);
+}
+
+/// Copies kCount rows from `first` on, which is a multiple of 8. Each lane from `first_lane` on
+/// names one in `own`.
+template <int kChunks, int kElementBytes, int kCount = kWarpSize, int kRows>
 __device__ __forceinline__ void gather_rows(sm90::Rows<kRows>* to, int first, const Heads& from,
-                                            Place at, int head, int lane) {
-  constexpr uint32_t kZeros = ~0U;
-  constexpr int kAtOnce = 4;
-  const uint32_t own =
-      at.outer == kNoPage ? kZeros : uint64_t(from.index(at, head)) / (16 / kElementBytes);
+                                            uint32_t own, int lane, int first_lane = 0) {
+  constexpr int kAtOnce = std::min(kCount / 4, 4);
   const int piece = lane % 8;
   const int bytes_left = kElementBytes * from.width - 16 * piece;
   const uint4* start = static_cast<const uint4*>(from.data) + piece;
 #pragma unroll
-  for (int base = 0; base < kWarpSize; base += 4 * kAtOnce) {
-    if (kRows % kWarpSize != 0 && first + base >= kRows) break;
+  for (int base = 0; base < kCount; base += 4 * kAtOnce) {
+    if (kRows % kCount != 0 && first + base >= kRows) break;
     uint32_t rows[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
-      rows[i] = __shfl_sync(kAllLanes, own, base + 4 * i + lane / 8);
+      rows[i] = __shfl_sync(kAllLanes, own, first_lane + base + 4 * i + lane / 8);
 #pragma unroll
     for (int i = 0; i < kAtOnce * kChunks; ++i) {
       const int row = i / kChunks;
@@ -46,16 +53,16 @@ __device__ __forceinline__ void gather_rows(sm90::Rows<kRows>* to, int first, co
 }
 
 /// Some `rows` of a tile. Those past the request's last become zeros.
-template <int kChunks, int kRows>
+template <int kChunks, int kCount = kWarpSize, int kRows, class Params, class Request>
 __device__ __forceinline__ void gather_queries(sm90::Rows<kRows>* to, Range rows, const Params& p,
                                                const Heads& q, const Request& r, int kv_head,
                                                int first_row, int lane) {
 #pragma unroll 1
-  for (int first = rows.begin; first < rows.end; first += kWarpSize) {
+  for (int first = rows.begin; first < rows.end; first += kCount) {
     const int row = first_row + first + lane;
     const Query query = p.query(r, kv_head, row);
-    gather_rows<kChunks, 2>(to, first, q, row < p.rows(r) ? query.place : Place{kNoPage},
-                            query.head, lane);
+    const Place at = row < p.rows(r) ? query.place : Place{kNoPage};
+    gather_rows<kChunks, 2, kCount>(to, first, q, pieces_before<2>(q, at, query.head), lane);
   }
 }
 
@@ -115,7 +122,8 @@ class KeyTile {
       Place at{pages_[0], requests_.row_of(request_, first_ + first + lane_)};
 #pragma unroll
       for (int i = 1; i < kGroups; ++i) at.outer = first == i * kWarpSize ? pages_[i] : at.outer;
-      gather_rows<kChunks, kElementBytes>(to, first, from, at, kv_head_, lane_);
+      gather_rows<kChunks, kElementBytes>(to, first, from,
+                                          pieces_before<kElementBytes>(from, at, kv_head_), lane_);
     }
   }
 

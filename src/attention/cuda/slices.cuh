@@ -22,6 +22,7 @@ template <class Element, bool kFp8, int kKeyColumns, int kValueColumns, int kTea
 class Slices {
  public:
   /// `row` is the thread's upper one, and `member` the warp's place in its team.
+  template <class Params, class Request>
   __device__ __forceinline__ Slices(const Params& p, const Request& r, int kv_head, int row,
                                     int member, int lane)
       : member_(member), lane_(lane) {
@@ -72,7 +73,7 @@ class Slices {
     if constexpr (kConverts) scale_rows(scores, unscale_);
   }
 
-  /// With what Softmax::absorb made of the scores.
+  /// With what Totals::absorb made of the scores.
   template <int kKeys>
   __device__ __forceinline__ void add_values(const float (&weights)[kSlice / 2], float2 factors,
                                              sm90::Rows<kKeys>* chunks, int first_key) {

@@ -21,33 +21,22 @@ __device__ __forceinline__ void scale_rows(float (&sums)[N], float2 factors) {
   for (int i = 0; i < N; ++i) sums[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
 }
 
-/// For the factors of Softmax::absorb, which are nearly always 1.
+/// For the factors of Totals::absorb, which are nearly always 1.
 template <class... Sums>
 __device__ __forceinline__ void rescale(float2 factors, Sums&... sums) {
   if (__any_sync(kAllLanes, factors.x != 1 || factors.y != 1)) (scale_rows(sums, factors), ...);
 }
 
-class Softmax {
+/// The totals of a thread's two rows.
+class Totals {
  public:
-  /// `row` is the thread's upper one. Rows past the request's see what its last does.
-  __device__ __forceinline__ Softmax(const Params& p, const Request& r, int kv_head, int row,
-                                     int lane)
-      : softcap_(p.softcap), scale_(p.score_scale(r, kv_head) * kLog2E) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Range keys = p.requests.visible(r, min((row + 8 * i) / p.by_group, r.queries - 1));
-      keys_[i] = {keys.begin - lane % 4 * 2, keys.end - lane % 4 * 2};
-    }
-  }
+  /// A row's peak follows only a score that is this many bits above it. Weights may then reach 16.
+  static constexpr float kSlack = 4;
 
   /// Turns the scores of 2 N keys into weights, and returns the factors for the sums so far.
+  /// `scale` takes a score to bits.
   template <int N>
-  __device__ __forceinline__ float2 absorb(float (&scores)[N], int first_key) {
-    float scale = scale_;
-    if (softcap_ > 0) scale = cap(scores);
-    const bool clipped = first_key < keys_[1].begin || first_key + 2 * N - 6 > keys_[0].end;
-    if (__any_sync(kAllLanes, clipped)) mask(scores, first_key);
-
+  __device__ __forceinline__ float2 absorb(float (&scores)[N], float scale, float slack = kSlack) {
     float peaks[4];  // two chains for each row
 #pragma unroll
     for (int i = 0; i < N; ++i) peaks[i % 4] = i < 4 ? scores[i] : fmaxf(peaks[i % 4], scores[i]);
@@ -57,7 +46,7 @@ class Softmax {
     for (int i = 0; i < 2; ++i) {
       const float peak = scale * lane_max<1, 4>(fmaxf(peaks[2 * i], peaks[2 * i + 1]));
       Total& total = totals_[i];
-      const bool grows = peak > total.peak + kSlack;
+      const bool grows = peak > total.peak + slack;
       factors[i] = grows ? fast_exp2(total.peak - peak) : 1.0F;
       total = {grows ? peak : total.peak, total.sum * factors[i]};
       bases[i] = total.peak == -kInfinity ? 0.0F : total.peak;
@@ -79,9 +68,35 @@ class Softmax {
   }
 
  private:
-  /// A row's peak follows only a score that is this many bits above it. Weights may then reach 16.
-  static constexpr float kSlack = 4;
+  Total totals_[2];  ///< with only this lane's share of each sum
+};
 
+/// Over the keys in a window.
+class Softmax {
+ public:
+  /// `row` is the thread's upper one. Rows past the request's see what its last does.
+  __device__ __forceinline__ Softmax(const Params& p, const Request& r, int kv_head, int row,
+                                     int lane)
+      : softcap_(p.softcap), scale_(p.score_scale(r, kv_head) * kLog2E) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Range keys = p.requests.visible(r, min((row + 8 * i) / p.by_group, r.queries - 1));
+      keys_[i] = {keys.begin - lane % 4 * 2, keys.end - lane % 4 * 2};
+    }
+  }
+
+  template <int N>
+  __device__ __forceinline__ float2 absorb(float (&scores)[N], int first_key) {
+    float scale = scale_;
+    if (softcap_ > 0) scale = cap(scores);
+    const bool clipped = first_key < keys_[1].begin || first_key + 2 * N - 6 > keys_[0].end;
+    if (__any_sync(kAllLanes, clipped)) mask(scores, first_key);
+    return totals_.absorb(scores, scale);
+  }
+
+  __device__ __forceinline__ Total total(int row) const { return totals_.total(row); }
+
+ private:
   /// Leaves tanh in the scores, and returns their new scale. tanh.approx would cost a cap of 50 an
   /// error of 0.02 in a logit.
   template <int N>
@@ -103,9 +118,9 @@ class Softmax {
   }
 
   const float& softcap_;
-  float scale_;      ///< from a score to bits
-  Range keys_[2];    ///< less the lane's first column
-  Total totals_[2];  ///< with only this lane's share of each sum
+  float scale_;    ///< from a score to bits
+  Range keys_[2];  ///< less the lane's first column
+  Totals totals_;
 };
 
 }  // namespace dropforge::attention::cuda
