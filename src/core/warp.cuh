@@ -18,6 +18,18 @@ __device__ __forceinline__ void pass_threads(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
+/// The same barrier, which also tells whether any of them has `x`.
+template <int kThreads>
+__device__ __forceinline__ bool any_thread(int barrier, bool x) {
+  int any = x;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+      : "+r"(any)
+      : "r"(barrier), "n"(kThreads)
+      : "memory");
+  return any != 0;
+}
+
 /// Sums over the lanes whose numbers differ only in the bits from kFirst up to, but without,
 /// kLast. Each of them gets the sum.
 template <int kFirst = 1, int kLast = kWarpSize>

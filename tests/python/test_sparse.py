@@ -1,5 +1,6 @@
 """Attention over chosen keys, and its caches."""
 
+import itertools
 import math
 
 import pytest
@@ -142,9 +143,75 @@ def test_decode_over_packed_caches(device, sizes, batch, queries, heads, count):
     assert_logarithms(lse.mT.flatten(0, 1), wanted_lse.where(wanted_lse.isfinite(), math.inf))
 
 
-def test_rotary_columns_apart_and_the_lse_in_base_2(device):
-    q, kv = randn(3, 16, 576, device=device), randn(5, 64, 1, 576, device=device)
-    indices, lse = some_slots(3, 1, 90, among=320, device=device), torch.empty(3, 16, device=device)
+@pytest.mark.parametrize("heads", [8, 64])
+def test_scales_that_are_no_powers_of_two(device, heads):
+    """The format allows them. Each value is then rounded to bfloat16."""
+    cache, held = packed(torch.randn(2, 64, 576, device=device), 656)
+    factors = 1 + torch.rand(2, 64, 1, 4, device=device)
+    cache[..., 512:528].view(torch.float32).mul_(factors)
+    held[..., :512] *= factors.repeat_interleave(128, -1)
+    q, indices = randn(1, heads, 576, device=device), some_slots(1, 1, 99, among=128, device=device)
+    k = chosen_keys(held.float().bfloat16(), indices[0, 0])
+    lse, wanted = torch.empty(1, heads, device=device), attended(q[0], k, k[..., :512])
+    assert_attended(attend(q, Selection(cache, indices), lse=lse)[0], wanted[0])
+    assert_logarithms(lse[0], wanted[1])
+
+
+@pytest.mark.parametrize("size", [656, 584, 528, 288])
+@pytest.mark.parametrize("heads", [4, 20])
+def test_packed_tokens_are_read_exactly(device, size, heads):
+    """A query with one key returns its value: here codes of all sizes, under scales far apart."""
+    x = torch.randn(1, 16, WIDTHS[size]) * torch.logspace(-30, 30, 16)[:, None]
+    cache, held = packed((x * torch.rand_like(x) ** 8).to(device), size)
+    q = torch.zeros(16, heads, WIDTHS[size], dtype=torch.bfloat16, device=device)
+    out = attend(q, Selection(cache, torch.arange(16, device=device).view(16, 1, 1)))
+    assert torch.equal(out.double(), held[0, ..., :512].expand_as(out))
+
+
+@pytest.mark.parametrize("size", [656, 584, 528])
+def test_a_nan_code_shows_only_where_it_is_chosen(device, size):
+    cache, _ = packed(torch.randn(1, 2, WIDTHS[size], device=device), size)
+    cache[0, 0, 0, 77] = 0x7F
+    out = attend(
+        randn(2, 8, WIDTHS[size], device=device), Selection(cache, ints([[[0]], [[1]]], device))
+    )
+    assert out[0].isnan().all()
+    assert out[1].isfinite().all()
+
+
+@pytest.mark.parametrize("run", [2, 3, 64, 100, 1 << 28])
+def test_runs_between_starts_and_ends(device, run):
+    q, (k, v) = randn(5, 32, 128, device=device), randn(2, 50, 9, 2, 128, device=device)
+    indices = ints([[[2, 0, -1, 1], [1, 1, 4, 1 << 30]]] * 5, device)
+    starts, ends = [0, 7, 440, -1, 30], [999, 230, 999, 999, 20]
+    keys = Selection(k, indices, v, starts=ints(starts, device), ends=ints(ends, device), run=run)
+    out = attend(q, keys).unflatten(1, (2, 16))
+    for token, head in itertools.product(range(5), range(2)):
+        start, end = starts[token], min(ends[token], 450) if starts[token] >= 0 else 0
+        firsts = [start + i * run for i in indices[token, head].tolist() if i >= 0]
+        slots = ints([j for i in firsts for j in range(i, min(i + run, end))], device)
+        own = [chosen_keys(x[:, :, head : head + 1], slots) for x in (k, v)]
+        assert_attended(out[token, head], attended(q[token].chunk(2)[head], *own)[0])
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("falling", [False, True])
+def test_scores_that_keep_rising_or_falling(device, heads, falling):
+    q, kv = randn(1, heads, 576, device=device), randn(1, 700, 1, 576, device=device)
+    q[..., -1], kv[0, :, 0, -1] = 8, torch.linspace(-300, 300, 700)
+    order = torch.arange(700, device=device)
+    out = attend(q, Selection(kv, (order.flip(0) if falling else order)[None, None]))
+    k = kv[0].double()
+    assert_attended(out[0], attended(q[0], k, k[..., :512])[0])
+
+
+@pytest.mark.parametrize("heads", [16, 40])
+def test_rotary_columns_apart_and_the_lse_in_base_2(device, heads):
+    q, kv = randn(3, heads, 576, device=device), randn(5, 64, 1, 576, device=device)
+    indices, lse = (
+        some_slots(3, 1, 90, among=320, device=device),
+        torch.empty(3, heads, device=device),
+    )
     keys = Selection(kv[..., :512].clone(), indices, k_rotary=kv[..., 512:].clone())
     form = attention.LseForm(base_2=True)
     out = attend(q[..., :512], keys, q_rotary=q[..., 512:], lse=lse, lse_form=form)

@@ -1,7 +1,9 @@
-target_sources(dropforge PRIVATE attend.cpp operands.cpp reference.cpp select.cpp writers.cpp)
+target_sources(dropforge PRIVATE args.cpp attend.cpp operands.cpp plan.cpp reference.cpp)
+target_sources(dropforge PRIVATE select.cpp writers.cpp)
 
 if(DROPFORGE_CUDA)
   dropforge_general_kernels(cuda/general.cu cuda/items.cu)
+  dropforge_hopper_kernels(cuda/narrow.cu cuda/wide.cu)
 endif()
 
 add_subdirectory(indexer)

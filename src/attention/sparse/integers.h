@@ -25,6 +25,12 @@ struct Integers {
         values.at(i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3], absent);
     return x < 0 ? -1 : x > kMostIndices ? kMostIndices : static_cast<int>(x);
   }
+
+  /// Along the last axis.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Indices row(int i, int j, int k) const {
+    return {values.address(i * strides[0] + j * strides[1] + k * strides[2]), strides[3],
+            values.dtype};
+  }
 };
 
 }  // namespace dropforge::sparse

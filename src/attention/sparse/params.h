@@ -2,8 +2,10 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cmath>
 
+#include "attention/params.h"
 #include "attention/sparse/cache.h"
 #include "attention/sparse/integers.h"
 #include "attention/total.h"
@@ -19,33 +21,48 @@ struct Source {
   int run = 1;
 };
 
-/// The keys of one query and key head in a source. Some of them are skipped.
+/// The keys of one query and key head in a source. Some of them are skipped, such as those that
+/// fill each run up to a power of two.
 class KeyList {
  public:
+  KeyList() = default;
+
   DROPFORGE_HOST_DEVICE KeyList(const Source& s, Place token, int kv_head)
-      : s_(s),
-        token_(token),
-        kv_head_(kv_head),
+      : indices_(s.indices.row(token.outer, token.row, kv_head)),
         start_(s.starts.at(0, token.outer, token.row)),
-        end_(s.ends.at(kMostIndices, token.outer, token.row)),
-        // A run stops at the end, so a long one costs only the keys that it has.
-        run_(std::max(std::min(s.run, end_ - start_), 0)),
-        count_(std::min(std::max(s.lengths.at(s.width, token.outer, token.row, kv_head), 0),
-                        s.width)) {}
+        step_(s.run) {
+    const int end = std::min(s.ends.at(kMostIndices, token.outer, token.row), s.k.slots());
+    const int count =
+        attention::clip(s.lengths.at(s.width, token.outer, token.row, kv_head), s.width);
+    room_ = start_ < 0 ? 0 : std::max(end - start_, 0);
+    // A run stops at the end, so a long one costs only the keys that it has.
+    const int run = std::min(step_, room_);
+    if (run == 0 || count == 0) return;
+    shift_ = std::bit_width<unsigned>(run - 1);
+    size_ = ((count - 1) << shift_) + run;
+  }
 
-  [[nodiscard]] constexpr int size() const { return start_ < 0 ? 0 : count_ * run_; }
+  [[nodiscard]] constexpr int size() const { return size_; }
+  [[nodiscard]] DROPFORGE_HOST_DEVICE const void* address(int key) const {
+    return indices_.address(key >> shift_);
+  }
 
-  /// kNoPage for one that is skipped.
-  [[nodiscard]] DROPFORGE_HOST_DEVICE Place operator[](int key) const {
-    const int index = s_.indices.at(-1, token_.outer, token_.row, kv_head_, key / run_);
-    const std::int64_t slot = start_ + std::int64_t{index} * s_.run + key % run_;
-    return s_.k.place(index >= 0 && slot < end_ ? slot : -1);
+  /// -1 for one that is skipped.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE int slot(int key) const {
+    const std::int64_t index = indices_.at(key >> shift_, -1);
+    const int within = key - (key >> shift_ << shift_);
+    if (index < 0 || index >= room_ || within >= step_) return -1;
+    const std::int64_t offset = std::int64_t{static_cast<int>(index)} * step_ + within;
+    return offset < room_ ? start_ + static_cast<int>(offset) : -1;
   }
 
  private:
-  const Source& s_;
-  Place token_;
-  int kv_head_, start_, end_, run_, count_;
+  Indices indices_;
+  int start_ = 0;
+  int step_ = 1;
+  int room_ = 0;  ///< slots from the start on
+  int shift_ = 0;
+  int size_ = 0;
 };
 
 struct Params {
@@ -60,6 +77,20 @@ struct Params {
 
   [[nodiscard]] constexpr int tokens() const { return q.outer * q.rows; }
   [[nodiscard]] constexpr Place token(int i) const { return {i / q.rows, i % q.rows}; }
+
+  /// A key head's rows are the heads of its group. These two are what dense attention's parts ask.
+  [[nodiscard]] constexpr int rows(Place /*token*/) const { return group_size; }
+  [[nodiscard]] constexpr attention::Query query(Place token, int kv_head, int row) const {
+    return {.token = 0, .head = kv_head * group_size + row, .place = token};
+  }
+
+  /// For a total whose peak is the highest score.
+  DROPFORGE_HOST_DEVICE void store_logits(attention::Total total, Place token, int head) const {
+    ending.store_lse(total, token, head);
+    if (max_logits.data == nullptr) return;
+    static_cast<float*>(max_logits.data)[max_logits.index(token, head)] =
+        total.peak / attention::kLog2E;
+  }
 
   DROPFORGE_HOST_DEVICE void store(Place token, int head, int column, float result) const {
     result *= out_scale;

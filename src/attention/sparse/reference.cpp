@@ -59,7 +59,7 @@ void attend_group(const Params& p, Place token, int kv_head) {
   for (const Source& s : p.sources) {
     const KeyList keys(s, token, kv_head);
     for (int key = 0; key < keys.size(); ++key) {
-      const Place at = keys[key];
+      const Place at = s.k.place(keys.slot(key));
       if (at.outer == kNoPage) continue;
       for (int i = 0; i < p.q.width; ++i) k[i] = s.k.value(at, kv_head, i);
       for (int i = 0; i < p.q_rotary.width; ++i)

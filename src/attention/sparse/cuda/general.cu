@@ -35,7 +35,7 @@ __device__ void attend_row(const Params& p, Place token, int head, float* sums, 
   for (const Source& s : p.sources) {
     const KeyList keys(s, token, kv_head);
     for (int first = 0; first < keys.size(); first += kWarpSize) {
-      const Place own = first + lane < keys.size() ? keys[first + lane] : Place{kNoPage};
+      const Place own = s.k.place(first + lane < keys.size() ? keys.slot(first + lane) : -1);
       float score = -kInfinity;
       for_each_key(own, [&](int j, Place at) {
         float dot = 0;
@@ -63,10 +63,7 @@ __device__ void attend_row(const Params& p, Place token, int head, float* sums, 
   }
   const float factor = p.ending.factor(total, head);
   for (int i = lane; i < p.out.width; i += kWarpSize) p.store(token, head, i, sums[i] * factor);
-  if (lane != 0) return;
-  p.ending.store_lse(total, token, head);
-  if (p.max_logits.data != nullptr)
-    p.max_logits.set(token, head, 0, total.peak / attention::kLog2E);
+  if (lane == 0) p.store_logits(total, token, head);
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize)
@@ -81,9 +78,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 }  // namespace
 
-void launch_general(const Params& p, const DeviceFacts& card, Stream stream) {
+void launch_general(const Launch& to) {
+  const Params& p = to.plan.params;
   const dim3 grid(p.tokens(), std::min(ceil_div(p.q.heads, kWarps), 4096));
-  launch("sparse: the general kernel", general_kernel, {grid, kWarps * kWarpSize}, card, stream, p);
+  launch("sparse: the general kernel", general_kernel, {grid, kWarps * kWarpSize}, to.card,
+         to.stream, p);
 }
 
 }  // namespace dropforge::sparse::cuda

@@ -1,0 +1,152 @@
+// Walks a block's units and their lists, and finds where the keys lie.
+//
+// A warpgroup looks up a batch of tiles at a time, a key to a thread, and each warp has a quarter
+// of every tile's rows. A block of a cluster has its part of the tiles of each source.
+#pragma once
+
+#include "attention/cuda/loads.cuh"
+#include "attention/sparse/plan.h"
+#include "core/launch.cuh"
+#include "core/warp.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace dropforge::sparse::cuda {
+
+using attention::Range;
+using attention::cuda::kZeros;
+using sm90::kWarpgroupSize;
+
+/// The block's first unit. Its others follow at steps of plan.clusters.
+__device__ __forceinline__ int first_unit(const Plan& plan) {
+  return blockIdx.x >> (__ffs(plan.parts) - 1);
+}
+
+__device__ __forceinline__ int own_part(const Plan& plan) { return blockIdx.x & (plan.parts - 1); }
+
+/// Where a key's two halves start: its keys and its values, or its latent and its rotary columns,
+/// in pieces of 16 bytes. Of a packed one, they are its row in those, and its scales in kScaleUnit.
+struct Offsets {
+  uint32_t first = kZeros;  ///< kZeros for a key that is skipped
+  uint32_t second = kZeros;
+};
+
+struct Batch {
+  Offsets key;    ///< the thread's
+  int tiles = 0;  ///< 0 after the block's last unit
+  int source;
+  bool opens;  ///< its unit
+  bool closes;
+};
+
+/// C is a stage's layout, as in a TeamConfig.
+template <class C>
+class Scout {
+ public:
+  static constexpr int kOwnRows = C::kKeys / 4;
+
+  __device__ Scout(const Plan& plan, int warp, int lane)
+      : plan_(plan),
+        warp_(warp),
+        lane_(lane),
+        unit_(first_unit(plan) - plan.clusters),
+        source_(plan.sources - 1) {}
+
+  static __device__ const Heads& second_half(const Source& s) {
+    return C::kLatent ? s.k_rotary : s.v.heads;
+  }
+
+  /// Passes over batches that have no key, but leaves a tile to close each unit.
+  __device__ __forceinline__ Batch next() {
+    for (bool opens = false;;) {
+      if (tiles_.size() == 0) {
+        if (++source_ == plan_.sources) source_ = 0, unit_ += plan_.clusters, opens = true;
+        if (unit_ >= plan_.units) return {};
+        open_list();
+      }
+      const int tiles = min(tiles_.size(), kWarpgroupSize / C::kKeys);
+      const int tile = lane_ / kOwnRows;
+      const unsigned key =
+          (tiles_.begin + tile) * unsigned{C::kKeys} + warp_ * kOwnRows + lane_ % kOwnRows;
+      const int slot = tile < tiles && key < keys_.size() ? keys_.slot(key) : -1;
+      const Offsets offsets = slot < 0 ? Offsets{} : locate(slot);
+      tiles_.begin += tiles;
+      const bool any = any_thread<kWarpgroupSize>(kBarrier, slot >= 0);
+      const bool closes = tiles_.size() == 0 && source_ + 1 == plan_.sources;
+      if (any || closes) return {offsets, any ? tiles : 1, source_, opens, closes};
+    }
+  }
+
+ private:
+  static constexpr int kBarrier = 2;
+  static constexpr int kLine = 128;
+
+  __device__ int thread() const { return warp_ * kWarpSize + lane_; }
+
+  __device__ __forceinline__ void open_list() {
+    const Params& p = plan_.params;
+    const Unit unit = plan_.unit(unit_);
+    kv_head_ = unit.kv_head;
+    keys_ = KeyList(p.sources[source_], unit.token, unit.kv_head);
+    const int tiles = (keys_.size() + (C::kKeys - 1U)) / C::kKeys;
+    const auto cut = [&](int part) { return tiles * part >> (__ffs(plan_.parts) - 1); };
+    tiles_ = {cut(own_part(plan_)), cut(own_part(plan_) + 1)};
+
+    const unsigned key = tiles_.begin * unsigned{C::kKeys} + thread() * (kLine / sizeof(int32_t));
+    if (key < keys_.size()) hint_l2(keys_.address(key));
+    if (source_ != 0) return;
+    // What the unit's start and end read: a warp for each tensor.
+    const Heads& t = warp_ == 0 ? p.q : warp_ == 1 ? p.q_rotary : warp_ == 2 ? p.gate : p.out;
+    if (warp_ == 3 && !p.accumulate) return;
+    const int bytes = t.dtype == DType::kFloat32 ? 4 : 2;
+#pragma unroll 1
+    for (int row = lane_ / 2; row < plan_.rows_of(unit); row += kWarpSize / 2) {
+      const int head = p.query(unit.token, unit.kv_head, unit.first_row + row).head;
+      const char* start = static_cast<const char*>(t.data) + t.index(unit.token, head) * bytes;
+      const int end = (t.column_stride == 1 ? t.width : min(t.width, 1)) * bytes;
+#pragma unroll 1
+      for (int i = lane_ % 2 * kLine; i < end; i += 2 * kLine) hint_l2(start + i);
+    }
+  }
+
+  __device__ __forceinline__ Offsets locate(int slot) const {
+    using attention::cuda::pieces_before;
+    const Source& s = plan_.params.sources[source_];
+    const Place at{slot / s.k.page_size, slot % s.k.page_size};
+    if (C::kLatent && s.k.format.bytes != 0) {
+      const PackedToken token = s.k.token(at);
+      const auto* start = static_cast<const uint8_t*>(s.k.heads.data);
+      hint(token.codes, s.k.format.row_bytes());
+      hint_l2(token.scales);
+      return {uint32_t(size_t(token.codes - start) / 16),
+              uint32_t(size_t(token.scales - start) / kScaleUnit)};
+    }
+    const Heads& second = second_half(s);
+    const Offsets offsets{pieces_before<C::kBytes>(s.k.heads, at, kv_head_),
+                          pieces_before<C::kBytes>(second, at, kv_head_)};
+    if (C::kLatent && plan_.hints) {
+      hint(static_cast<const uint4*>(s.k.heads.data) + offsets.first, 2 * s.k.heads.width);
+      if (second.width != 0) hint_l2(static_cast<const uint4*>(second.data) + offsets.second);
+    }
+    return offsets;
+  }
+
+  /// For each line of a row of up to 1024 bytes.
+  static __device__ __forceinline__ void hint(const void* row, int bytes) {
+    const int skew = reinterpret_cast<uintptr_t>(row) % kLine;
+#pragma unroll
+    for (int i = 0; i <= 1024; i += kLine) {
+      if (i < skew + bytes) hint_l2(static_cast<const char*>(row) - skew + i);
+    }
+  }
+
+  const Plan& plan_;
+  int warp_;
+  int lane_;
+  int unit_;
+  int source_;
+  int kv_head_ = 0;
+  KeyList keys_;
+  Range tiles_;  ///< of those, which the block still has to look up
+};
+
+}  // namespace dropforge::sparse::cuda
