@@ -123,7 +123,7 @@ def test_paged_decode(device, next_n, each):
     ids=str,
 )
 def test_rows_of_any_heads_share_keys(device, dtype, heads, rows):
-    starts, ends = [7 * t % 70 for t in range(rows)], [150 - t for t in range(rows)]
+    starts, ends = [69 - 7 * t % 70 for t in range(rows)], [150 - t for t in range(rows)]
     check(contiguous(rows, heads, 150, dtype, device), starts, ends)
 
 
@@ -136,7 +136,7 @@ def test_pages_of_any_size_among_junk(device, form, page_size, next_n):
     for pages, length in zip(table, lengths, strict=True):
         t = torch.arange(length)
         keys[pages[t // page_size], t % page_size] = torch.randn(length, 128)
-    table[0, 100 // page_size], table[2, 1], table[1, -1] = -1, len(keys), 1 << 32
+    table[0, 100 // page_size], table[0, 200 // page_size], table[2, 1] = -1, 1 << 32, len(keys)
     keys, held, scales = keys.to(device), None, None
     dtype = BF16 if form == "bf16" else E4M3
     if form == "packed":
