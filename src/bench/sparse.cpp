@@ -19,6 +19,9 @@ using Shape = std::initializer_list<std::int64_t>;
 
 /// The CPU has only plain loops.
 constexpr Cost kSmall{.bytes = 4e6, .flop = 0.2e9};
+/// Hopper's FP8 products are added in fewer bits than fp32 has.
+constexpr double kFp8Bound = 5e-3;
+constexpr double kFp32Bound = 1e-5;
 
 Tensor typed(const Arguments& x, const std::string& name, Shape shape, DType dtype) {
   const Tensor t = x.shaped(name, shape);
@@ -152,7 +155,7 @@ void repeat_large_floats(dataset::Workload& workload) {
 
 struct Scoring {
   sparse::Indexer indexer;
-  Tensor lengths;
+  sparse::Ranges ranges;
   Tensor out;
 
   [[nodiscard]] std::int64_t keys() const {
@@ -160,18 +163,27 @@ struct Scoring {
   }
 };
 
-/// What a definition calls q, the cache, the lengths and the table.
+/// What a definition calls q, the cache, the lengths and the table. One with a `group` is QSA's,
+/// and the others are DeepSeek's.
 Scoring scoring_of(const Arguments& x, const std::array<const char*, 4>& names) {
-  const Tensor q = typed(x, names[0], {-1, -1, -1}, DType::kFloat8E4M3);
+  const bool pooled = x.has("group");
+  const Tensor q = typed(x, names[0], {-1, -1, -1}, pooled ? DType::kBFloat16 : DType::kFloat8E4M3);
   const Tensor table = typed(x, names[3], {-1, -1}, DType::kInt32);
   if (q.shape[0] != 0 && (table.shape[0] == 0 || q.shape[0] % table.shape[0] != 0)) {
     throw ArgumentError(std::string(names[3]) + ": expected a number of rows that divides q's");
   }
-  return {{.q = q,
-           .k = packed(x, names[1], q.shape[2]),
-           .weights = typed(x, "weights", {q.shape[0], q.shape[1]}, DType::kFloat32),
-           .paging = {{table}}},
-          typed(x, names[2], {q.shape[0]}, DType::kInt32)};
+  Scoring s{.indexer = {.q = q, .paging = {{table}}},
+            .ranges = {.lengths = typed(x, names[2], {q.shape[0]}, DType::kInt32)}};
+  if (pooled) {
+    s.indexer.k = bf16(x, names[1], {-1, -1, 1, q.shape[2]});
+    s.indexer.scale = static_cast<float>(x.scalar("scale"));
+    s.ranges.group = x.count("group");
+    if (s.ranges.group == 0) throw ArgumentError("group: expected at least 1");
+  } else {
+    s.indexer.k = packed(x, names[1], q.shape[2]);
+    s.indexer.weights = typed(x, "weights", {q.shape[0], q.shape[1]}, DType::kFloat32);
+  }
+  return s;
 }
 
 Scoring our_scoring(const Arguments& x) {
@@ -191,9 +203,9 @@ Cost scoring_cost(const Scoring& s) {
   const Tensor &q = s.indexer.q, &cache = s.indexer.k;
   const std::int64_t page_size = cache.shape[1];
   std::vector<std::int64_t> rows_seen(cache.shape[0]);
-  Cost cost{.bytes = bytes_of(s.out), .fp8 = true};
+  Cost cost{.bytes = bytes_of(s.out), .fp8 = q.dtype == DType::kFloat8E4M3};
   for (std::int64_t row = 0; row < q.shape[0]; ++row) {
-    const std::int64_t length = length_at(s.lengths, row, s.keys());
+    const std::int64_t length = keys_at(s.ranges, row, s.keys());
     for (std::int64_t key = 0; key < length; key += page_size) {
       const std::int64_t slot = slot_of(s.indexer, row, key);
       if (slot < 0) continue;
@@ -202,25 +214,25 @@ Cost scoring_cost(const Scoring& s) {
       cost.flop += 2.0 * rows * q.shape[1] * q.shape[2];
     }
   }
-  for (const std::int64_t rows : rows_seen) cost.bytes += rows * cache.shape[3];
+  for (const std::int64_t rows : rows_seen)
+    cost.bytes += rows * cache.shape[3] * dtype_size(cache.dtype);
   return cost;
 }
 
 Call bind_scores(const Arguments& x, Backend /*backend*/) {
   return {0, [s = our_scoring(x)](Workspace, Stream stream) {
-            sparse::score(s.indexer, {.lengths = s.lengths}, {s.out}, stream);
+            sparse::score(s.indexer, s.ranges, {s.out}, stream);
           }};
 }
 
 Call bind_select(const Arguments& x, Backend /*backend*/) {
   const Scoring s = flashinfer_scoring(x);
-  const sparse::Ranges ranges{.lengths = s.lengths};
   const sparse::Choice choice{.indices = s.out,
                               .paging = s.indexer.paging,
                               .page_size = static_cast<int>(s.indexer.k.shape[1])};
-  return {sparse::workspace_bytes(s.indexer, ranges, choice),
+  return {sparse::workspace_bytes(s.indexer, s.ranges, choice),
           [=](Workspace workspace, Stream stream) {
-            sparse::select(s.indexer, ranges, choice, workspace, stream);
+            sparse::select(s.indexer, s.ranges, choice, workspace, stream);
           }};
 }
 
@@ -279,9 +291,18 @@ Call bind_append(const Arguments& x, Backend /*backend*/) {
           }};
 }
 
-/// Other solutions may use them. The library's kernels do not.
+/// Other solutions may use them on any card. These operators have no choice of backend.
 bool tensor_cores(const Arguments& /*x*/, const Hardware* hardware, Backend /*backend*/) {
-  return hardware == nullptr;
+  return hardware == nullptr || hardware->compute_capability == 90;
+}
+
+bool no_products(const Arguments& /*x*/, const Hardware* /*hardware*/, Backend /*backend*/) {
+  return false;
+}
+
+double fp8_scores_bound(const Hardware* hardware, Backend /*backend*/) {
+  if (hardware == nullptr) return kTensorCoreBound;
+  return hardware->compute_capability == 90 ? kFp8Bound : kFp32Bound;
 }
 
 constexpr Operator kAttention{
@@ -294,7 +315,8 @@ constexpr Operator kAttention{
               our_args(x), [&](const Tensor& t) { return x.period_of(t); }, seed);
         },
     .settle = repeat_large_floats,
-    .quick_limit = kSmall};
+    .quick_limit = kSmall,
+    .fp32_output = "lse"};
 
 constexpr Operator kFlashInferAttention{
     .cost = [](const Arguments& x) { return attention_cost(flashinfer_args(x)); },
@@ -304,17 +326,24 @@ constexpr Operator kFlashInferAttention{
       return {{"output", rows_of(x.tensor("output"))}, {"lse", rows_of(x.tensor("lse"))}};
     },
     .settle = repeat_large_floats,
-    .quick_limit = kSmall};
+    .quick_limit = kSmall,
+    .fp32_output = "lse"};
 
-constexpr Operator kScores{.cost = [](const Arguments& x) { return scoring_cost(our_scoring(x)); },
-                           .bind = bind_scores,
-                           .tensor_cores = tensor_cores,
-                           .reference =
-                               [](const Arguments& x, std::uint64_t seed) {
-                                 const Scoring s = our_scoring(x);
-                                 return sample_scores(s.indexer, s.lengths, s.keys(), seed);
-                               },
-                           .quick_limit = kSmall};
+constexpr Operator scores(decltype(Operator::bound) bound) {
+  return {.cost = [](const Arguments& x) { return scoring_cost(our_scoring(x)); },
+          .bind = bind_scores,
+          .tensor_cores = tensor_cores,
+          .reference =
+              [](const Arguments& x, std::uint64_t seed) {
+                const Scoring s = our_scoring(x);
+                return sample_scores(s.indexer, s.ranges, s.keys(), seed);
+              },
+          .bound = bound,
+          .quick_limit = kSmall};
+}
+
+constexpr Operator kFp8Scores = scores(fp8_scores_bound);
+constexpr Operator kPooledScores = scores(nullptr);
 
 /// The rule of indexer.h judges it.
 constexpr Operator kFlashInferIndexer{
@@ -328,7 +357,7 @@ constexpr Operator kFlashInferIndexer{
 
 constexpr Operator kTopK{.cost = top_k_cost,
                          .bind = bind_top_k,
-                         .tensor_cores = tensor_cores,
+                         .tensor_cores = no_products,
                          .reference =
                              [](const Arguments& x, std::uint64_t /*seed*/) {
                                const Ranking r(x);
@@ -338,7 +367,7 @@ constexpr Operator kTopK{.cost = top_k_cost,
 
 constexpr Operator kAppend{.cost = append_cost,
                            .bind = bind_append,
-                           .tensor_cores = tensor_cores,
+                           .tensor_cores = no_products,
                            .reference =
                                [](const Arguments& x, std::uint64_t /*seed*/) {
                                  const Appending a(x);
@@ -353,7 +382,8 @@ const Operator* find_sparse(std::string_view definition) {
        {"sparse_mla", "sparse_mla_fp8", "mixed_mla_fp8", "mixed_mla_fp4", "qsa_attention"}) {
     if (definition == name) return &kAttention;
   }
-  if (definition == "indexer_scores_fp8") return &kScores;
+  if (definition == "indexer_scores_fp8") return &kFp8Scores;
+  if (definition == "indexer_scores_pooled") return &kPooledScores;
   if (definition == "exact_top_k") return &kTopK;
   if (definition == "packed_append") return &kAppend;
   if (definition.starts_with("dsa_sparse_attention_h")) return &kFlashInferAttention;

@@ -118,7 +118,8 @@ void score_group(const sparse::Indexer& indexer, std::int64_t width, Group& grou
     if (slot < 0) continue;
     read_slot(indexer.k, 0, slot, 0, key);
     for (std::int64_t head = 0; head < reader.heads(); ++head) {
-      score += float_at(indexer.weights, 1, row, head) * std::max(dot(q[head], key), 0.0);
+      score += float_at(indexer.weights, 1, row, head) *
+               std::max(indexer.scale * dot(q[head], key), 0.0);
     }
   }
 }
@@ -142,6 +143,10 @@ Doubles places_of_best(const Doubles& scores, std::int64_t k) {
 
 std::int64_t length_at(const std::optional<Tensor>& lengths, std::int64_t row, std::int64_t most) {
   return lengths ? std::clamp<std::int64_t>(index_at(*lengths, row), 0, most) : most;
+}
+
+std::int64_t keys_at(const sparse::Ranges& ranges, std::int64_t row, std::int64_t most) {
+  return length_at(ranges.lengths, row, most * ranges.group) / ranges.group;
 }
 
 std::vector<std::int64_t> chosen_slots(const sparse::Selection& keys, std::int64_t token) {
@@ -204,13 +209,13 @@ Reference sample_sparse_attention(const sparse::Args& args, const PeriodOf& peri
   return reference;
 }
 
-Reference sample_scores(const sparse::Indexer& indexer, const Tensor& lengths, std::int64_t width,
-                        std::uint64_t seed) {
+Reference sample_scores(const sparse::Indexer& indexer, const sparse::Ranges& ranges,
+                        std::int64_t width, std::uint64_t seed) {
   // Minus infinity passes only where a sample has it, so every group that has one is taken.
   std::vector<Group> inside, outside;
   std::set<std::int64_t> picks;
   for (std::int64_t row = 0; row < indexer.q.shape[0]; ++row) {
-    const std::int64_t length = length_at(lengths, row, width);
+    const std::int64_t length = keys_at(ranges, row, width);
     const std::string label = "token " + std::to_string(row) + ", ";
     for (const Span keys : cut(length, kGroupSize)) {
       bool taken = keys.first + keys.size == length;

@@ -17,6 +17,9 @@ std::vector<std::int64_t> chosen_slots(const sparse::Selection& keys, std::int64
 /// A row's length, or `most` if that is less or there is none.
 std::int64_t length_at(const std::optional<Tensor>& lengths, std::int64_t row, std::int64_t most);
 
+/// A row's complete groups of tokens, up to `most`. It starts at 0.
+std::int64_t keys_at(const sparse::Ranges& ranges, std::int64_t row, std::int64_t most);
+
 /// The slot of a row's key, or -1 if its page does not exist. The rows share the table evenly.
 std::int64_t slot_of(const sparse::Indexer& indexer, std::int64_t row, std::int64_t key);
 
@@ -25,9 +28,9 @@ std::int64_t slot_of(const sparse::Indexer& indexer, std::int64_t row, std::int6
 Reference sample_sparse_attention(const sparse::Args& args, const PeriodOf& period_of,
                                   std::uint64_t seed);
 
-/// Of "scores", which has `width` columns, over a packed and paged cache.
-Reference sample_scores(const sparse::Indexer& indexer, const Tensor& lengths, std::int64_t width,
-                        std::uint64_t seed);
+/// Of "scores", which has `width` columns, over a paged cache.
+Reference sample_scores(const sparse::Indexer& indexer, const sparse::Ranges& ranges,
+                        std::int64_t width, std::uint64_t seed);
 
 /// All of "indices".
 Reference solve_top_k(const Tensor& scores, const std::optional<Tensor>& lengths, std::int64_t k);
