@@ -32,11 +32,11 @@ DISTRIBUTIONS = {
 WAYS = {
     "all": (1, 1),
     "a warp": (33, 5),
-    "a warp, more than its lanes": (1024, 100),
+    "a warp, more than its lanes": (1024, 300),
     "a block": (2049, 2048),
     "two blocks": (8320, 2048),
     "five blocks": (21001, 17000),
-    "eight blocks, sifted": (80000, 300),
+    "eight blocks, sifted": (80003, 300),
 }
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
