@@ -40,6 +40,7 @@ SLIPS = {
     "mixed_mla_fp4": [("pairs & 15, pairs >> 4", "pairs >> 4, pairs & 15")],
     "qsa_attention": [STALE, HOLES, ("gate.double()", "(-gate.double())")],
     "indexer_scores_fp8": [(".relu()", ".abs()"), (">= length", "> length"), ("< 0", "< -1")],
+    "indexer_scores_pooled": [(".relu()", ".abs()"), ("length // group", "-(-length // group)")],
     "exact_top_k": [("[:count]", "[1 : count + 1]"), ("lengths is not None", "False")],
     "packed_append": [(".ceil()", ".ceil() + 1"), ("slots >= 0", "slots >= -1")],
     "mean_pool": [HOLES, ("valid.sum(1).clamp(min=1)", "slots.shape[1]")],
@@ -91,7 +92,7 @@ def test_the_judge_passes_the_reference_and_no_slip_in_it(tmp_path: Path, name: 
 def test_the_judge_passes_the_library(device: str) -> None:
     options = "--tag", "quick", "--definition", ",".join(SLIPS), "--num-trials", 2
     report = Arena(DATASET, device).judge(*options, *ONCE)
-    assert (report["passed"], report["failed"], report["left_out"]) == (24, 0, 0), report
+    assert (report["passed"], report["failed"], report["left_out"]) == (25, 0, 0), report
 
 
 @pytest.mark.parametrize(
