@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +94,16 @@ def test_the_judge_passes_the_library(device: str) -> None:
     options = "--tag", "quick", "--definition", ",".join(SLIPS), "--num-trials", 2
     report = Arena(DATASET, device).judge(*options, *ONCE)
     assert (report["passed"], report["failed"], report["left_out"]) == (25, 0, 0), report
+
+
+def test_pytorchs_top_k_is_timed_on_whole_rows(tmp_path: Path) -> None:
+    definition, (ragged, equal, _) = quick("exact_top_k")
+    whole = equal | {"inputs": equal["inputs"] | {"scores": {"type": "random"}}}
+    arena = Arena(tmp_path)
+    arena.define(definition, [whole, ragged])
+    shutil.copytree(DATASET / "solutions/baseline/sparse/exact_top_k", tmp_path / "solutions")
+    report = arena.judge("--solution", "baseline", *ONCE)
+    assert (report["passed"], report["failed"]) == (1, 0), report
 
 
 @pytest.mark.parametrize(

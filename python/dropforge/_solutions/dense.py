@@ -1,12 +1,13 @@
-"""The dense product and the gated MLP by PyTorch's own operators."""
+"""The dense product and the gated MLP by PyTorch's own operators, plain or compiled."""
 
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, relu, silu
+from torch.nn.functional import gelu, linear, relu, silu
 
+from dropforge._solutions import rows
 from dropforge._worker.errors import skip_unless
 
 Call = Callable[[], object]
@@ -27,12 +28,15 @@ def gemm_alpha_beta(
 
 
 def linear_gluact_linear(
-    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: int, out: Tensor
+    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: int
 ) -> Call:
-    both = torch.cat([gate, up]).T
+    return partial(_mlp, x, torch.cat([gate, up]), down, activation)
 
-    def call() -> None:
-        left, right = (x @ both).chunk(2, -1)
-        torch.matmul(_ACTIVATIONS[activation](left) * right, down.T, out=out)
 
-    return call
+def compiled_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: int) -> Call:
+    return rows.compiled(_mlp)(x, torch.cat([gate, up]), down, activation)
+
+
+def _mlp(x: Tensor, gate_and_up: Tensor, down: Tensor, activation: int) -> Tensor:
+    gate, up = linear(x, gate_and_up).chunk(2, -1)
+    return linear(_ACTIVATIONS[activation](gate) * up, down)
