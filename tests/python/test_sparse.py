@@ -221,6 +221,22 @@ def test_rotary_columns_apart_and_the_lse_in_base_2(device, heads):
     assert_logarithms(lse, wanted[1] / math.log(2))
 
 
+@pytest.mark.parametrize("heads", [16, 40])
+@pytest.mark.parametrize(("width", "value_width"), [(64, 512), (320, 384), (512, 64)])
+def test_keys_and_values_that_start_together(device, heads, width, value_width):
+    q, kv = randn(1, heads, width, device=device), randn(1, 50, 1, 512, device=device)
+    k, v = kv[..., :width], kv[..., :value_width]
+    out = attend(q, Selection(k, torch.arange(50, device=device)[None, None], v))
+    assert_attended(out[0], attended(q[0], k[0].double(), v[0].double())[0])
+
+
+def test_plain_values_that_are_a_packed_caches_codes(device):
+    cache, held = packed(torch.randn(1, 50, 576, device=device), 656)
+    q, v = randn(1, 8, 576, device=device), cache.view(E4M3)[..., :512]
+    out = attend(q, Selection(cache, torch.arange(50, device=device)[None, None], v))
+    assert_attended(out[0], attended(q[0], held[0], v[0].double())[0])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3])
 def test_grouped_heads_with_an_output_gate(device, dtype):
     q, gate = randn(2, 2, 24, 256, device=device)

@@ -28,6 +28,7 @@ bool is_latent(const Source& s) {
   };
   const Heads& k = s.k.heads;
   if (layout(k) != layout(s.v.heads)) return false;
+  if (s.v.format.bytes != s.k.format.bytes || s.v.width() > s.k.width()) return false;
   if (is_packed(s)) {
     const bool aligned = (reinterpret_cast<std::intptr_t>(k.data) | k.outer_stride) % 16 == 0;
     const bool countable = k.outer_stride >= 0 && k.index({k.outer - 1, k.rows}, 0) + k.width <
