@@ -11,7 +11,7 @@ namespace dropforge::sparse {
 
 enum class Kernel : std::uint8_t {
   kGeneral,
-  kNarrow,  ///< Up to 64 heads at a time, in steps of 16.
+  kNarrow,  ///< 16, 32 or 64 heads at a time, and at most 32 over a latent.
   kWide,    ///< 64 heads at a time, over a latent.
 };
 
