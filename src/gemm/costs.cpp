@@ -5,6 +5,8 @@
 #include <array>
 #include <limits>
 
+#include "core/clusters.h"
+
 namespace dropforge::gemm {
 namespace {
 
@@ -30,16 +32,6 @@ constexpr double kLaunchUs = 3;
 
 constexpr double kSharedSmGain = 0.93;
 constexpr double kPairGain = 0.975;
-
-/// A cluster's blocks share a GPC, and GPCs differ in size. These sizes account for which launches
-/// fit an H200 at once; other cards are taken to be in proportion.
-int resident_clusters(int blocks, int blocks_per_sm, int sms) {
-  if (blocks > sms) return 0;
-  if (blocks <= 2) return sms * blocks_per_sm / blocks;
-  int clusters = 0;
-  for (const int gpc : {18, 18, 16, 16, 16, 16, 16, 8}) clusters += gpc * blocks_per_sm / blocks;
-  return clusters * sms / 132;
-}
 
 double estimate_us(Path path, int shape, const Schedule& s, int sms) {
   const auto [split, paired] = s.cluster;

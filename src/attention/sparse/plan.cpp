@@ -6,6 +6,8 @@
 #include <span>
 #include <tuple>
 
+#include "core/clusters.h"
+
 namespace dropforge::sparse {
 namespace {
 
@@ -73,8 +75,7 @@ int choose_parts(int units, std::int64_t keys, int sms) {
   constexpr int kToStartUnit = 64;
   constexpr int kToStartAndJoinPart = 192;
   const auto time = [&](int parts) {
-    // A cluster lies in one group of SMs, whose size is even but need not be a multiple of four.
-    const int at_once = std::max((parts <= 2 ? sms : sms * 15 / 16) / parts, 1);
+    const int at_once = std::max(resident_clusters(parts, 1, sms), 1);
     return ceil_div(units, at_once) *
            (keys / parts + (parts == 1 ? kToStartUnit : kToStartAndJoinPart));
   };

@@ -79,12 +79,12 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   await_previous_kernel();
 
   if (warp >= kAttendingWarps) {
-    sm90::give_up_registers<C::kLatent ? 104 : 72>();
+    sm90::give_up_registers<104>();
     Filler<C, Shared<C>>(plan, shared, warp - kAttendingWarps, lane).run([] {});
     if (plan.parts > 1) PartOf<C>::stand_by();
     return;
   }
-  sm90::take_registers<C::kLatent ? 200 : 216>();
+  sm90::take_registers<200>();
   Consumer<C> consumer(plan, shared, warp, lane);
   for (int i = first_unit(plan); i < plan.units; i += plan.clusters) consumer.run(plan.unit(i));
   if (plan.parts > 1)

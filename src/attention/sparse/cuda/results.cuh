@@ -5,6 +5,7 @@
 
 #include "attention/cuda/results.cuh"
 #include "attention/cuda/softmax.cuh"
+#include "attention/sparse/cuda/launch.cuh"
 #include "attention/sparse/cuda/scout.cuh"
 #include "sm90/cluster.cuh"
 
@@ -75,7 +76,7 @@ struct Part {
     return reinterpret_cast<float4*>(sums[row])[i * kWarpSize + lane];
   }
 
-  /// By each block's first eight warps, which take a row each at a time. All others stand by.
+  /// By each block's attending warps, which take a row each at a time. All others stand by.
   template <class Element>
   __device__ __forceinline__ void join(const Plan& plan, int warp, int lane) {
     const Unit unit = plan.unit(first_unit(plan));
@@ -85,7 +86,7 @@ struct Part {
     sm90::sync_cluster();
 #pragma unroll 1
     for (int row = warp * plan.parts + own_part(plan); row < plan.rows_of(unit);
-         row += 8 * plan.parts) {
+         row += kAttendingWarps * plan.parts) {
       const int part = lane % kMostParts;
       const float4 own =
           part < plan.parts ? of_part(totals[row], part) : float4{-attention::kInfinity};

@@ -45,11 +45,7 @@ class Scout {
   static constexpr int kOwnRows = C::kKeys / 4;
 
   __device__ Scout(const Plan& plan, int warp, int lane)
-      : plan_(plan),
-        warp_(warp),
-        lane_(lane),
-        unit_(first_unit(plan) - plan.clusters),
-        source_(plan.sources - 1) {}
+      : plan_(plan), warp_(warp), lane_(lane), unit_(first_unit(plan)) {}
 
   static __device__ const Heads& second_half(const Source& s) {
     return C::kLatent ? s.k_rotary : s.v.heads;
@@ -57,12 +53,9 @@ class Scout {
 
   /// Passes over batches that have no key, but leaves a tile to close each unit.
   __device__ __forceinline__ Batch next() {
-    for (bool opens = false;;) {
-      if (tiles_.size() == 0) {
-        if (++source_ == plan_.sources) source_ = 0, unit_ += plan_.clusters, opens = true;
-        if (unit_ >= plan_.units) return {};
-        open_list();
-      }
+    if (unit_ >= plan_.units) return {};
+    for (const bool opens = source_ == 0 && tiles_.size() == 0;;) {
+      if (tiles_.size() == 0) open_list();
       const int tiles = min(tiles_.size(), kWarpgroupSize / C::kKeys);
       const int tile = lane_ / kOwnRows;
       const unsigned key =
@@ -71,8 +64,9 @@ class Scout {
       const Offsets offsets = slot < 0 ? Offsets{} : locate(slot);
       tiles_.begin += tiles;
       const bool any = any_thread<kWarpgroupSize>(kBarrier, slot >= 0);
-      const bool closes = tiles_.size() == 0 && source_ + 1 == plan_.sources;
-      if (any || closes) return {offsets, any ? tiles : 1, source_, opens, closes};
+      const int source = source_;
+      const bool closes = tiles_.size() == 0 && leave_list();
+      if (any || closes) return {offsets, any ? tiles : 1, source, opens, closes};
     }
   }
 
@@ -106,6 +100,14 @@ class Scout {
 #pragma unroll 1
       for (int i = lane_ % 2 * kLine; i < end; i += 2 * kLine) hint_l2(start + i);
     }
+  }
+
+  /// Returns whether it was its unit's last.
+  __device__ __forceinline__ bool leave_list() {
+    if (++source_ < plan_.sources) return false;
+    source_ = 0;
+    unit_ += plan_.clusters;
+    return true;
   }
 
   __device__ __forceinline__ Offsets locate(int slot) const {
@@ -143,7 +145,7 @@ class Scout {
   int warp_;
   int lane_;
   int unit_;
-  int source_;
+  int source_ = 0;
   int kv_head_ = 0;
   KeyList keys_;
   Range tiles_;  ///< of those, which the block still has to look up

@@ -24,7 +24,7 @@ void take_apart(Scoring& p) {
 bool suits_products(const Scoring& p) {
   const Heads& k = p.k.heads;
   const bool fp8 = k.dtype == DType::kFloat8E4M3;
-  // What keeps a packed cache's pages apart is a multiple of only 4 bytes.
+  // A packed cache is read at any alignment that it may have, but brings the only scales.
   const bool readable = p.k.format.bytes == 0 ? k.is_in_pieces() : p.k_scales.data == nullptr;
   return p.q.dtype == k.dtype && k.dtype != DType::kFloat32 && p.q.is_in_pieces() && readable &&
          p.q.width > 0 && p.q.width <= kHeadSize && p.q.heads > 0 &&

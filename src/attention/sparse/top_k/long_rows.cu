@@ -47,8 +47,8 @@ struct Kept {
   }
 
   /// Just the `i`th of all the merits.
-  __device__ void set(unsigned i, uint32_t merit) const {
-    reinterpret_cast<uint32_t*>(halves)[i ^ i / 32 % 2 * 4] = merit;
+  __device__ void set_merit(unsigned i, uint32_t merit) const {
+    reinterpret_cast<uint32_t*>(halves)[i ^ (i / 32 % 2 * 4)] = merit;
   }
 };
 
@@ -103,12 +103,12 @@ class Stretch {
     const Window window = Window::whole(row_.wanted());
     const int eights = ceil_div(own_.size(), kRun);
     const unsigned padding = own_.size() + threadIdx.x;
-    if (padding < eights * kRun) kept_.set(padding, kNoMerit);
+    if (padding < eights * kRun) kept_.set_merit(padding, kNoMerit);
     runs_.read<kSiftedAtOnce>(
         own_.size(), [&](int i) { return own_.begin + i; },
         [&](int i, const Run& run) {
           const uint32_t best = run.best();
-          kept_.set(i, best);
+          kept_.set_merit(i, best);
           selector_.count(window, best);
         });
     const Cut cut = selector_.find_cut(window, spare, eights, kept_);
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   row.finish(team.rank * blockDim.x + threadIdx.x, team.blocks * blockDim.x);
   if (row.wanted() == 0) return;
   Stretch(row, plan, team, selector, &fixed + 1).choose();
-  team.part();
+  team.leave();
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/clusters.h"
+
 namespace dropforge::sparse::cuda {
 namespace {
 
@@ -10,11 +12,6 @@ constexpr int kLeastThreads = 128;
 constexpr int kReservedBytes = 1024;  ///< by the card, for each block
 /// Fewer runs than this do not repay a block the cluster's barriers.
 constexpr int kLeastShare = 512;
-
-/// A cluster's blocks share a GPC, and about one SM in eight is in no full GPC of 16.
-int resident_clusters(int blocks, int sms) {
-  return blocks <= 2 ? sms / blocks : sms / 18 * (16 / blocks);
-}
 
 /// A block has no more winners than k, and no more than it holds keys.
 int bytes_for(int capacity, int k) {
@@ -47,7 +44,7 @@ LongRowPlan plan_long_rows(int rows, int keys, int k, const DeviceFacts& card) {
   const auto needed = [&] { return capacity_for(plan.share(runs), k); };
   while (card.compute_capability == 90 && plan.blocks < kMostBlocks) {
     const int more = plan.blocks + 1;
-    const bool idle = rows <= resident_clusters(more, sms) && runs / more >= kLeastShare;
+    const bool idle = rows <= resident_clusters(more, 1, sms) && runs / more >= kLeastShare;
     if (!idle && needed() <= room(1)) break;
     plan.blocks = more;
     plan.by_blocks = Divisor(more);

@@ -21,7 +21,7 @@ struct Team {
   __device__ void sync() const { blocks > 1 ? sm90::sync_cluster() : __syncthreads(); }
 
   /// No block may exit while another can still read it.
-  __device__ void part() const {
+  __device__ void leave() const {
     if (blocks > 1) sm90::meet_cluster();
   }
 
@@ -46,7 +46,7 @@ struct Team {
   __device__ explicit Team(const LongRowPlan& /*plan*/) : row(blockIdx.x) {}
 
   __device__ void sync() const { __syncthreads(); }
-  __device__ void part() const {}
+  __device__ void leave() const {}
   __device__ int read(const int& own, int /*block*/) const { return own; }
 };
 
