@@ -12,6 +12,13 @@ from torch.testing import assert_close
 from dropforge.compat import flashinfer as compat
 
 H, HV, D, SLOTS = 2, 4, 16, 9
+# Where FlashInfer has the functions with these words in their names.
+MODULES = {
+    "chunk": "gdn_prefill.py",
+    "delta_rule": "gdn_decode.py",
+    "rmsnorm": "norm/__init__.py",
+    "and_mul": "activation.py",
+}
 
 
 def ints(*values):
@@ -28,7 +35,7 @@ def test_signature(name):
             argument.annotation = None
         return ast.unparse(node.args)
 
-    module = "gdn_prefill.py" if name.startswith("chunk") else "gdn_decode.py"
+    module = next(module for word, module in MODULES.items() if word in name)
     expected = described((files("flashinfer") / module).read_text())
     assert described(inspect.getsource(getattr(compat, name))) == expected
 
