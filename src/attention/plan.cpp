@@ -40,15 +40,6 @@ bool all_suit_hopper(const Params& p) {
          std::ranges::all_of(all, [](const Heads* t) { return suits_hopper(*t); });
 }
 
-/// TMA cannot map an empty tensor, nor one that repeats itself.
-bool suits_tma(const Heads& t) {
-  const auto steps = [](int size, std::int64_t stride) {
-    return size == 1 || (size > 1 && stride > 0);
-  };
-  return t.width > 0 && steps(t.outer, t.outer_stride) && steps(t.rows, t.row_stride) &&
-         steps(t.heads, t.head_stride);
-}
-
 int choose_box(const Params& p, Width width, int keys) {
   if (!suits_tma(p.k) || !suits_tma(width == Width::kLatent ? p.k_rotary : p.v)) return 0;
   const int box = p.requests.is_paged() ? std::gcd(p.requests.k_rows, keys) : keys;
@@ -136,6 +127,14 @@ bool suits_hopper(const Heads& t) {
   constexpr std::int64_t kMaxBytes = (std::int64_t{1} << 36) - 16;
   const std::int64_t last = t.index({t.outer - 1, t.rows - 1}, t.heads - 1);
   return t.width == 0 || (t.is_in_pieces() && last < kMaxBytes / dtype_size(t.dtype));
+}
+
+bool suits_tma(const Heads& t) {
+  const auto steps = [](int size, std::int64_t stride) {
+    return size == 1 || (size > 1 && stride > 0);
+  };
+  return t.width > 0 && steps(t.outer, t.outer_stride) && steps(t.rows, t.row_stride) &&
+         steps(t.heads, t.head_stride);
 }
 
 void part_rotary_columns(Heads& whole, Heads& rotary) {

@@ -100,6 +100,9 @@ struct Plan {
 /// Whether the kernels can move it in pieces of 16 bytes, which they count in 32 bits.
 bool suits_hopper(const Heads& t);
 
+/// TMA cannot map an empty tensor, nor one that repeats itself.
+bool suits_tma(const Heads& t);
+
 /// Moves any columns after a 16-bit latent's to `rotary`.
 void part_rotary_columns(Heads& whole, Heads& rotary);
 

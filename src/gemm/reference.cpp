@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "gemm/dot.h"
+
 namespace dropforge::gemm {
 namespace {
 
@@ -30,13 +32,6 @@ void decode(const Matrix& m, const Piece& at, double* values) {
 
 void decode(const Dense& m, const Piece& at, double* values) {
   for (int j = 0; j < at.columns; ++j) values[j] = m.value(at.batch, at.row, at.column + j);
-}
-
-double dot(const double* x, const double* y, int count) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int k = 0; k < count; ++k) sum += x[k] * y[k];
-  return sum;
 }
 
 /// Up to kSide rows of `out` that have one expert.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/integers.h"
+#include "gemm/dot.h"
 
 namespace dropforge::dense {
 namespace {
@@ -24,13 +25,6 @@ double activated(Activation activation, double x) {
     case Activation::kGeluTanh: break;
   }
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-}
-
-double dot(const double* x, const double* y, int count) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int k = 0; k < count; ++k) sum += x[k] * y[k];
-  return sum;
 }
 
 struct Tile {
@@ -81,7 +75,7 @@ class Worker {
       for (int n = 0; n < tile.columns; ++n) {
         for (int j = 0; j < count; ++j) b_[j] = weights.value(tile.column + n, k + j);
         for (int m = 0; m < tile.rows; ++m) {
-          sums[m * kSide + n] += dot(&a_[m * kColumns], b_.data(), count);
+          sums[m * kSide + n] += gemm::dot(&a_[m * kColumns], b_.data(), count);
         }
       }
     }

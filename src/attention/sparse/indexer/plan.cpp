@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include "attention/plan.h"
+
 namespace dropforge::sparse::indexer {
 namespace {
 
@@ -34,10 +36,7 @@ bool suits_products(const Scoring& p) {
 
 int choose_box(const Scoring& p) {
   const Heads& k = p.k.heads;
-  // TMA cannot map a tensor that repeats itself.
-  const auto steps = [](int size, std::int64_t stride) { return size == 1 || stride > 0; };
-  if (!k.is_in_pieces() || !steps(k.outer, k.outer_stride) || !steps(k.rows, k.row_stride))
-    return 0;
+  if (!k.is_in_pieces() || !attention::suits_tma(k)) return 0;
   const bool one_run = p.pages.page_size == 0 && k.outer == 1;
   const int box = one_run ? kTileKeys : std::gcd(k.rows, kTileKeys);
   return box % kSwizzleRows == 0 ? box : 0;
