@@ -59,6 +59,36 @@ TEST_P(Instances, LatentsForManyHeads) {
                Kernel::kWide);
 }
 
+TEST_P(Instances, RunsOfManyTokens) {
+  // Runs end inside tiles and cross pages. The last block's seats are not all taken.
+  SparseSpec spec{.tokens = 750,
+                  .heads = 4,
+                  .kv_heads = 2,
+                  .width = 128,
+                  .lists = {{4}},
+                  .gated = true,
+                  .page_size = 48,
+                  .run = 40};
+  EXPECT_EQ(plan_for(spec).kernel, Kernel::kRuns);
+  EXPECT_TRUE(SparseScene(device_of(GetParam()), spec).run());
+
+  spec = {.tokens = 731,
+          .heads = 25,
+          .width = 24,
+          .lists = {{2}},
+          .dtype = DType::kFloat16,
+          .page_size = 144,
+          .run = 64};
+  EXPECT_EQ(plan_for(spec).kernel, Kernel::kRuns);
+  EXPECT_TRUE(SparseScene(device_of(GetParam()), spec).run());
+}
+
+TEST_P(Instances, RunsOfFewTokens) {
+  const SparseSpec spec{.heads = 4, .width = 128, .lists = {{9}}, .page_size = 48, .run = 40};
+  EXPECT_EQ(plan_for(spec).kernel, Kernel::kNarrow);
+  EXPECT_TRUE(SparseScene(device_of(GetParam()), spec).run());
+}
+
 TEST_P(Instances, General) {
   EXPECT_TRUE(SparseScene(device_of(GetParam()), {.dtype = DType::kFloat32, .gated = true}).run());
 }

@@ -11,9 +11,7 @@
 namespace dropforge::test {
 namespace {
 
-constexpr int kPages = 24;
-constexpr int kPageSize = 6;
-constexpr int kSlots = kPages * kPageSize;
+constexpr int kSlots = 144;
 constexpr int kNanSlot = kSlots - 1;
 constexpr int kLatent = 512;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -76,7 +74,8 @@ Array SparseScene::make_cache(int bytes, std::vector<float>& decoded) {
     std::generate_n(&decoded[i], 8, [&] { return size * random_.normal(); });
   }
   const DType dtype = bytes != 0 ? DType::kUInt8 : spec_.fp8 ? DType::kFloat8E4M3 : spec_.dtype;
-  Array cache = make(dtype, {kPages, kPageSize, spec_.kv_heads, bytes != 0 ? bytes : spec_.width});
+  Array cache = make(dtype, {kSlots / spec_.page_size, spec_.page_size, spec_.kv_heads,
+                             bytes != 0 ? bytes : spec_.width});
   if (bytes != 0) {
     sparse::append(Tensor::contiguous(decoded.data(), DType::kFloat32, {kNanSlot, columns}),
                    Tensor::contiguous(slots.data(), DType::kInt32, {kNanSlot}), on_host(cache));
@@ -97,30 +96,46 @@ Array SparseScene::make_cache(int bytes, std::vector<float>& decoded) {
 }
 
 void SparseScene::choose(Source& source, int count) {
+  const auto integers = [](const Array& a) { return static_cast<std::int32_t*>(a.host_data()); };
+  const int run = spec_.run;
   source.indices = make(DType::kInt32, {spec_.tokens, 1, count});
   source.lengths = make(DType::kInt32, {spec_.tokens, 1});
-  auto* index = static_cast<std::int32_t*>(source.indices.host_data());
+  if (run > 1) source.starts = make(DType::kInt32, {spec_.tokens});
+  if (run > 1) source.ends = make(DType::kInt32, {spec_.tokens});
+  std::int32_t* index = integers(source.indices);
   for (int token = 0; token < spec_.tokens; ++token) {
     const int turn = token % 5;
     const int length = turn == 2 ? random_.between(0, count) : count;
-    static_cast<std::int32_t*>(source.lengths.host_data())[token] = length;
+    integers(source.lengths)[token] = length;
+    int start = 0, end = kNanSlot;
+    if (run > 1) {
+      start = integers(source.starts)[token] = random_.pick({0, 0, 0, 5});
+      end = integers(source.ends)[token] = kNanSlot - random_.between(0, run);
+    }
     std::vector<int>& valid = source.slots.emplace_back();
     for (int i = 0; i < count; ++i, ++index) {
-      const bool skipped =
-          turn == 4 || (turn == 3 && i < count - 3) || (turn == 1 && random_.one_in(3));
-      *index = i >= length ? kNanSlot
-               : skipped   ? random_.pick({-1, kSlots, -7})
-                           : valid.emplace_back(random_.between(0, kNanSlot - 1));
+      if (i >= length) {
+        *index = kNanSlot / run;
+      } else if (turn == 4 || (turn == 3 && i < count - 3) || (turn == 1 && random_.one_in(3))) {
+        *index = random_.pick({-1, kSlots, -7});
+      } else {
+        *index = random_.between(0, (kNanSlot - 1) / run);
+        const int first = start + *index * run;
+        for (int slot = first; slot < std::min(first + run, end); ++slot) valid.push_back(slot);
+      }
     }
   }
 }
 
 sparse::Args SparseScene::args() const {
-  const auto selection = [](const Source& s) {
+  const auto selection = [&](const Source& s) {
     return sparse::Selection{.k = *s.k.on_device(),
                              .indices = *s.indices.on_device(),
                              .v = s.v.on_device(),
-                             .lengths = s.lengths.on_device()};
+                             .lengths = s.lengths.on_device(),
+                             .starts = s.starts.on_device(),
+                             .ends = s.ends.on_device(),
+                             .run = spec_.run};
   };
   sparse::Args args{.q = *q_.on_device(),
                     .keys = selection(sources_[0]),
@@ -135,7 +150,8 @@ sparse::Args SparseScene::args() const {
 
 testing::AssertionResult SparseScene::run() const {
   std::vector<const Array*> all{&q_, &gate_, &out_, &lse_, &max_logits_};
-  for (const Source& s : sources_) all.insert(all.end(), {&s.k, &s.v, &s.indices, &s.lengths});
+  for (const Source& s : sources_)
+    all.insert(all.end(), {&s.k, &s.v, &s.indices, &s.lengths, &s.starts, &s.ends});
   std::erase_if(all, [](const Array* array) { return !*array; });
   for (const Array* array : all) array->memory->upload();
   sparse::attend(args());

@@ -24,6 +24,8 @@ struct SparseSpec {
   DType dtype = DType::kBFloat16;
   bool fp8 = false;
   bool gated = false;  ///< It then accumulates too.
+  int page_size = 6;   ///< a divisor of 144
+  int run = 1;         ///< With more, each token has a start and an end too.
 };
 
 class SparseScene {
@@ -36,7 +38,7 @@ class SparseScene {
 
  private:
   struct Source {
-    Array k, v, indices, lengths;
+    Array k, v, indices, lengths, starts, ends;
     std::vector<float> keys, values;      ///< [slot, head, column], decoded
     std::vector<std::vector<int>> slots;  ///< each token's valid ones
   };

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/cuda/kernels.h"
+#include "attention/cuda/launch.cuh"
 #include "core/elements.cuh"
-#include "core/launch.cuh"
 #include "sm90/tensor_map.h"
 
 namespace dropforge::attention::cuda {
@@ -18,6 +18,13 @@ struct Arguments {
   int section;
 };
 
+/// Its boxes have `rows` keys of one head.
+inline sm90::TileMap map_cache(const Heads& t, int rows) {
+  return sm90::make_tile_map(t.data, dtype_size(t.dtype), {t.width, t.rows, t.heads, t.outer},
+                             {t.row_stride, t.head_stride, t.outer_stride},
+                             {static_cast<unsigned>(rows)});
+}
+
 inline Arguments arguments_for(const Plan& plan) {
   const Params& p = plan.params;
   Arguments args{.p = p,
@@ -25,25 +32,10 @@ inline Arguments arguments_for(const Plan& plan) {
                  .split = plan.split,
                  .counter = plan.counter,
                  .section = plan.section};
-  const auto map = [&](const Heads& t) {
-    return sm90::make_tile_map(t.data, dtype_size(t.dtype), {t.width, t.rows, t.heads, t.outer},
-                               {t.row_stride, t.head_stride, t.outer_stride},
-                               {static_cast<unsigned>(plan.box)});
-  };
   if (plan.box == 0) return args;
-  args.keys = map(p.k);
-  args.second = map(plan.width == Width::kLatent ? p.k_rotary : p.v);
+  args.keys = map_cache(p.k, plan.box);
+  args.second = map_cache(plan.width == Width::kLatent ? p.k_rotary : p.v, plan.box);
   return args;
-}
-
-/// One block to an SM.
-template <auto kKernel, class Shared>
-void launch_hopper(const char* name, int threads, const Launch& to) {
-  constexpr int kBytes = sizeof(Shared);
-  static_assert(kBytes > 114 * 1024 && kBytes <= 227 * 1024);
-  reserve_shared<kKernel>(kBytes, to.device);
-  launch(name, kKernel, {dim3(to.plan.blocks), threads, kBytes}, to.card, to.stream,
-         arguments_for(to.plan));
 }
 
 /// Calls body<Element>() with the type of the queries.

@@ -119,7 +119,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class Element, Width kWidth, bool kFp8 = false>
 void launch_instance(const Launch& to) {
   using C = TeamConfig<Element, key_columns(kWidth), value_columns(kWidth), kFp8>;
-  launch_hopper<decode_kernel<C>, Shared<C>>("attention: the decode kernel", kThreads, to);
+  launch_hopper<decode_kernel<C>, Shared<C>>(
+      "attention: the decode kernel", {dim3(to.plan.blocks), kThreads}, to, arguments_for(to.plan));
 }
 
 }  // namespace

@@ -146,7 +146,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void launch_latent(const Launch& to) {
   with_element(to, [&]<class Element>() {
-    launch_hopper<latent_kernel<Element>, Shared>("attention: the latent kernel", kThreads, to);
+    launch_hopper<latent_kernel<Element>, Shared>("attention: the latent kernel",
+                                                  {dim3(to.plan.blocks), kThreads}, to,
+                                                  arguments_for(to.plan));
   });
 }
 

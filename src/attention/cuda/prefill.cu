@@ -253,7 +253,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 template <class Element, Width kWidth>
 void launch_instance(const Launch& to) {
   using C = Config<Element, kWidth>;
-  launch_hopper<prefill_kernel<C>, Shared<C>>("attention: the prefill kernel", C::kThreads, to);
+  launch_hopper<prefill_kernel<C>, Shared<C>>("attention: the prefill kernel",
+                                              {dim3(to.plan.blocks), C::kThreads}, to,
+                                              arguments_for(to.plan));
 }
 
 }  // namespace

@@ -73,10 +73,11 @@ class Slices {
     if constexpr (kConverts) scale_rows(scores, unscale_);
   }
 
-  /// With what Totals::absorb made of the scores.
+  /// With what Totals::absorb made of the scores. In 16 bits, only the first `keys` need be finite.
   template <int kKeys>
   __device__ __forceinline__ void add_values(const float (&weights)[kSlice / 2], float2 factors,
-                                             sm90::Rows<kKeys>* chunks, int first_key) {
+                                             sm90::Rows<kKeys>* chunks, int first_key,
+                                             int keys = kSlice) {
     uint32_t a[kSlice / 4];
     sm90::to_operand<std::conditional_t<kFp8, fp16, Element>>(weights, a);
     rescale(factors, sums_);
@@ -87,6 +88,11 @@ class Slices {
       const uint32_t* sixteen_keys = a + i / kValueLoads * 4;
       uint32_t v[4];
       sm90::load_transposed_block(v, moved<kKeys>(start, load, i / kValueLoads));
+#pragma unroll
+      for (int j = 0; j < 4 && keys < kSlice; ++j) {
+        const int left = keys - (i / kValueLoads * 16 + j % 2 * 8 + lane_ % 4 * 2);
+        v[j] &= left > 1 ? ~0U : left == 1 ? 0xFFFF : 0;
+      }
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         if constexpr (kFp8) {

@@ -3,7 +3,7 @@ target_sources(dropforge PRIVATE select.cpp writers.cpp)
 
 if(DROPFORGE_CUDA)
   dropforge_general_kernels(cuda/general.cu cuda/items.cu)
-  dropforge_hopper_kernels(cuda/narrow.cu cuda/wide.cu)
+  dropforge_hopper_kernels(cuda/narrow.cu cuda/runs.cu cuda/wide.cu)
 endif()
 
 add_subdirectory(indexer)

@@ -19,6 +19,7 @@ void attend(const Args& args, Stream stream) {
     switch (plan.kernel) {
       case Kernel::kGeneral: return launch_general(launch);
       case Kernel::kNarrow: return launch_narrow(launch);
+      case Kernel::kRuns: return launch_runs(launch);
       case Kernel::kWide: return launch_wide(launch);
     }
   }

@@ -56,6 +56,15 @@ class KeyList {
     return offset < room_ ? start_ + static_cast<int>(offset) : -1;
   }
 
+  /// The same keys by their indices, each of which names a range of slots.
+  [[nodiscard]] constexpr int runs() const { return ((size_ - 1) >> shift_) + 1; }
+  [[nodiscard]] DROPFORGE_HOST_DEVICE attention::Range run(int nth) const {
+    const std::int64_t index = indices_.at(nth, -1);
+    if (index < 0 || index >= room_ || index * step_ >= room_) return {};
+    const int offset = static_cast<int>(index) * step_;
+    return {start_ + offset, start_ + offset + std::min(step_, room_ - offset)};
+  }
+
  private:
   Indices indices_;
   int start_ = 0;

@@ -61,6 +61,17 @@ std::optional<Width> choose_width(const Params& p) {
                                                            : Width::kLatent;
 }
 
+/// Whether its runs fill TMA's boxes, and it has units for all seats.
+bool suits_runs(const Plan& plan, int sms) {
+  const Params& p = plan.params;
+  const Source& s = p.sources[0];
+  const std::int64_t bands =
+      std::int64_t{p.tokens()} * (p.q.heads / p.group_size) * ceil_div(p.group_size, kBandRows);
+  return plan.width == Width::k128 && plan.sources == 1 && bands >= kSeats * sms &&
+         std::min(s.run, s.k.heads.rows) >= kRunTile && attention::suits_tma(s.k.heads) &&
+         attention::suits_tma(s.v.heads);
+}
+
 /// The most that a unit can have, but for repeats.
 std::int64_t most_keys(const Params& p) {
   std::int64_t keys = 0;
@@ -108,7 +119,10 @@ Plan make_plan(const Params& p, const DeviceFacts& card) {
   Plan plan{.width = *width, .params = p, .sources = static_cast<int>(sources_of(p).size())};
   const int values = value_columns(plan.width);
   const bool plain_end = p.gate.data == nullptr && !p.accumulate;
-  if (values == kLatentWidth && p.group_size > kBandRows && plain_end) {
+  if (1 && suits_runs(plan, card.multiprocessors)) {
+    plan.kernel = Kernel::kRuns;
+    plan.rows = kBandRows;
+  } else if (values == kLatentWidth && p.group_size > kBandRows && plain_end) {
     plan.kernel = Kernel::kWide;
     plan.rows = tile_of(attention::Kernel::kLatent, attention::Width::kLatent).rows;
   } else {
@@ -125,7 +139,8 @@ Plan make_plan(const Params& p, const DeviceFacts& card) {
   const std::int64_t units = std::int64_t{p.tokens()} * (p.q.heads / p.group_size) * row_groups;
   if (units > kMostIndices / kMostParts) return general;
   plan.units = static_cast<int>(units);
-  plan.parts = choose_parts(plan.units, most_keys(p), card.multiprocessors);
+  if (plan.kernel != Kernel::kRuns)
+    plan.parts = choose_parts(plan.units, most_keys(p), card.multiprocessors);
   plan.clusters = plan.parts > 1 ? plan.units : std::min(plan.units, card.multiprocessors);
   plan.hints = wants_hints(plan);
   plan.by_row_groups = Divisor(row_groups);

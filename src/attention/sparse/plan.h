@@ -13,6 +13,7 @@ enum class Kernel : std::uint8_t {
   kGeneral,
   kNarrow,  ///< 16, 32 or 64 heads at a time, and at most 32 over a latent.
   kWide,    ///< 64 heads at a time, over a latent.
+  kRuns,    ///< 16 heads of several tokens at a time, which fetch the runs they share once.
 };
 
 /// The heads that kernels are built for. Narrower ones are filled up with zeros.
@@ -26,6 +27,9 @@ constexpr int key_columns(Width w) {
 }
 
 constexpr int kMostParts = 8;
+/// The units that a block of the runs kernel has at a time, and the keys in its tiles.
+constexpr int kSeats = 11;
+constexpr int kRunTile = 32;
 /// The kernels count the bytes before a packed token's scales in these, and in 32 bits.
 constexpr int kScaleUnit = 8;
 

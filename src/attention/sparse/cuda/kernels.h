@@ -15,6 +15,7 @@ struct Launch {
 
 void launch_general(const Launch& to);
 void launch_narrow(const Launch& to);
+void launch_runs(const Launch& to);
 void launch_wide(const Launch& to);
 
 }  // namespace dropforge::sparse::cuda

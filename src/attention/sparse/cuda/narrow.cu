@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
 template <class Element, Width kWidth, bool kFp8 = false>
 void launch_instance(const Launch& to) {
   using C = attention::cuda::TeamConfig<Element, key_columns(kWidth), value_columns(kWidth), kFp8>;
-  launch_hopper<narrow_kernel<C>, Shared<C>>("sparse: the narrow kernel", to);
+  launch_hopper<narrow_kernel<C>, Shared<C>>("sparse: the narrow kernel", launch_shape(to.plan), to,
+                                             to.plan);
 }
 
 }  // namespace

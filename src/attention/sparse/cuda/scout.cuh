@@ -23,6 +23,22 @@ __device__ __forceinline__ int first_unit(const Plan& plan) {
 
 __device__ __forceinline__ int own_part(const Plan& plan) { return blockIdx.x & (plan.parts - 1); }
 
+constexpr int kLine = 128;
+
+/// By a warp: asks the L2 for a unit's rows of a tensor that has q's axes.
+__device__ __forceinline__ void hint_rows(const Plan& plan, const Unit& unit, const Heads& t,
+                                          int lane) {
+  const int bytes = t.dtype == DType::kFloat32 ? 4 : 2;
+#pragma unroll 1
+  for (int row = lane / 2; row < plan.rows_of(unit); row += kWarpSize / 2) {
+    const int head = plan.params.query(unit.token, unit.kv_head, unit.first_row + row).head;
+    const char* start = static_cast<const char*>(t.data) + t.index(unit.token, head) * bytes;
+    const int end = (t.column_stride == 1 ? t.width : min(t.width, 1)) * bytes;
+#pragma unroll 1
+    for (int i = lane % 2 * kLine; i < end; i += 2 * kLine) hint_l2(start + i);
+  }
+}
+
 /// Where a key's two halves start: its keys and its values, or its latent and its rotary columns,
 /// in pieces of 16 bytes. Of a packed one, they are its row in those, and its scales in kScaleUnit.
 struct Offsets {
@@ -72,7 +88,6 @@ class Scout {
 
  private:
   static constexpr int kBarrier = 2;
-  static constexpr int kLine = 128;
 
   __device__ int thread() const { return warp_ * kWarpSize + lane_; }
 
@@ -90,16 +105,7 @@ class Scout {
     if (source_ != 0) return;
     // What the unit's start and end read: a warp for each tensor.
     const Heads& t = warp_ == 0 ? p.q : warp_ == 1 ? p.q_rotary : warp_ == 2 ? p.gate : p.out;
-    if (warp_ == 3 && !p.accumulate) return;
-    const int bytes = t.dtype == DType::kFloat32 ? 4 : 2;
-#pragma unroll 1
-    for (int row = lane_ / 2; row < plan_.rows_of(unit); row += kWarpSize / 2) {
-      const int head = p.query(unit.token, unit.kv_head, unit.first_row + row).head;
-      const char* start = static_cast<const char*>(t.data) + t.index(unit.token, head) * bytes;
-      const int end = (t.column_stride == 1 ? t.width : min(t.width, 1)) * bytes;
-#pragma unroll 1
-      for (int i = lane_ % 2 * kLine; i < end; i += 2 * kLine) hint_l2(start + i);
-    }
+    if (warp_ != 3 || p.accumulate) hint_rows(plan_, unit, t, lane_);
   }
 
   /// Returns whether it was its unit's last.

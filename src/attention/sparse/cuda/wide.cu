@@ -152,7 +152,8 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
 template <Width kWidth>
 void launch_instance(const Launch& to) {
   using C = Config<kWidth>;
-  launch_hopper<wide_kernel<C>, Shared<C>>("sparse: the wide kernel", to);
+  launch_hopper<wide_kernel<C>, Shared<C>>("sparse: the wide kernel", launch_shape(to.plan), to,
+                                           to.plan);
 }
 
 }  // namespace
