@@ -11,7 +11,7 @@ struct ActivateJob;
 
 struct ActivateParams {
   static constexpr int kBatch = 2;  ///< pieces of each input that a thread has in flight
-  static constexpr int kMostThreads = 256;
+  static constexpr int kMostThreads = 128;
 
   Teams teams;
   Divisor spans;  ///< in a row

@@ -40,7 +40,7 @@ struct LossJob;
 struct LossParams {
   static constexpr int kBatch = 4;  ///< pieces that a thread has in flight
   /// Several blocks then share an SM, and one streams while another starts or ends.
-  static constexpr int kMostThreads = 512;
+  static constexpr int kMostThreads = 256;
 
   Teams teams;
   int first_row = 0;  ///< of all tensors but the logits, which may be a chunk

@@ -62,6 +62,8 @@ NormParams plan(const NormArgs& args) {
   for (const Rows* operand : {&p.x, &p.out, &p.weight, &p.residual, &p.sum, &p.scale, &p.shift}) {
     p.wide = p.wide && operand->is_aligned();
   }
+  p.alike = std::ranges::all_of(std::array{&p.weight, &p.scale, &p.shift},
+                                [&](const Rows* r) { return !*r || r->dtype == x.dtype; });
   const int columns = piece_width(x.dtype, p.wide);
   const int held = NormParams::held(columns, p.residual ? 2 : 1);
   p.teams = Teams::holding(width == 0 ? 0 : rows, width / columns, held);

@@ -4,12 +4,13 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "rowwise/teams.h"
 
 namespace dropforge::rowwise {
 
-template <DType kType, int N, int kInputs>
+template <DType kType, int N, int kInputs, bool kAlike>
 struct NormJob;
 
 struct NormParams {
@@ -19,6 +20,7 @@ struct NormParams {
   Teams teams;
   int width = 0;
   bool wide = false;
+  bool alike = false;  ///< The weight, the scale and the shift have x's dtype, or are absent.
   bool round_sum = false;
   bool round_normalized = false;
   float inverse_width = 0.0F;
@@ -29,22 +31,28 @@ struct NormParams {
   template <class Use>
   void choose(Use use) const {
     with_type(x.dtype, [&](auto type) {
-      constexpr int kColumns = kWide<type()>;
-      if (!wide) return use(NormJob<type(), 1, 2>{});
-      residual ? use(NormJob<type(), kColumns, 2>{}) : use(NormJob<type(), kColumns, 1>{});
+      const auto in_pieces = [&]<int kInputs>() {
+        alike ? use(NormJob<type(), kWide<type()>, kInputs, true>{})
+              : use(NormJob<type(), kWide<type()>, kInputs, false>{});
+      };
+      if (!wide) return use(NormJob<type(), 1, 2, false>{});
+      residual ? in_pieces.template operator()<2>() : in_pieces.template operator()<1>();
     });
   }
 };
 
-/// With two inputs it has room for a residual.
-template <DType kType, int N, int kInputs>
+/// With two inputs it has room for a residual. With operands that are alike it holds the weight
+/// too, whose load then costs no time of its own.
+template <DType kType, int N, int kInputs, bool kAlike>
 struct NormJob {
   template <class Team>
   DROPFORGE_HOST_DEVICE static void run(const NormParams& p, int row, const Team& team) {
     const auto x = Row<kType>::of(p.x, row), residual = Row<kType>::of(p.residual, row);
+    const Row<kType> like_weight{static_cast<typename Stored::Element*>(p.weight.data), 1};
     const auto load = [&](int column) {
       Inputs inputs{x.template piece<N>(column)};
-      if (adds(p)) inputs.back() = residual.template piece<N>(column);
+      if (adds(p)) inputs[kInputs - 1] = residual.template piece<N>(column);
+      if (kAlike && p.weight) inputs.back() = like_weight.template piece<N>(column);
       return inputs;
     };
     const Batch<N, NormParams::held(N, kInputs), Inputs> held(team, 0, p.width, load);
@@ -63,29 +71,52 @@ struct NormJob {
 
     // Nothing is written before here, so an output may be an input that is read twice.
     const auto out = Row<kType>::of(p.out, row), sum = Row<kType>::of(p.sum, row);
-    const AnyRow weight(p.weight, 0), scale(p.scale, row), shift(p.shift, row);
+    const Operand scale = operand(p.scale, row), shift = operand(p.shift, row);
     pass([&](int column, const Inputs& inputs) {
+      const auto scales = fetch(p.scale, scale, column), shifts = fetch(p.shift, shift, column);
       Floats<N> y = sum_of(p, inputs);
       if (adds(p) && p.sum) sum.template piece<N>(column) = Stored::rounded(y);
       DROPFORGE_UNROLL
       for (float& v : y) v *= factor;
       if (p.round_normalized) y = Stored::rounded(y).widened();
 
-      const auto with = [&](const AnyRow& operand, auto combine) {
-        const Floats<N> w = operand.load<N>(column);
+      const auto with = [&](const Floats<N>& w, auto combine) {
         DROPFORGE_UNROLL
         for (int j = 0; j < N; ++j) y[j] = combine(y[j], w[j]);
       };
-      if (p.weight) with(weight, [&](float v, float w) { return v * (p.weight_offset + w); });
-      if (p.scale) with(scale, [](float v, float w) { return v * (1.0F + w); });
-      if (p.shift) with(shift, [](float v, float w) { return v + w; });
+      if (p.weight) {
+        with(kAlike ? inputs.back().widened() : AnyRow(p.weight, 0).load<N>(column),
+             [&](float v, float w) { return v * (p.weight_offset + w); });
+      }
+      if (p.scale) with(scales(), [](float v, float w) { return std::fma(v, w, v); });
+      if (p.shift) with(shifts(), [](float v, float w) { return v + w; });
       out.template piece<N>(column) = Stored::rounded(y);
     });
   }
 
  private:
   using Stored = Piece<kType, N>;
-  using Inputs = std::array<Stored, kInputs>;
+  using Inputs = std::array<Stored, kInputs + (kAlike ? 1 : 0)>;
+  using Operand = std::conditional_t<kAlike, Row<kType>, AnyRow>;
+
+  DROPFORGE_HOST_DEVICE static Operand operand(const Rows& rows, int row) {
+    if constexpr (kAlike) {
+      return Operand::of(rows, row);
+    } else {
+      return {rows, row};
+    }
+  }
+
+  /// Returns a function that gives the piece's values. If the dtype is known, its load starts now.
+  DROPFORGE_HOST_DEVICE static auto fetch(const Rows& rows, const Operand& from, int column) {
+    if constexpr (kAlike) {
+      Stored piece{};
+      if (rows) piece = from.template piece<N>(column);
+      return [piece] { return piece.widened(); };
+    } else {
+      return [&from, column] { return from.template load<N>(column); };
+    }
+  }
 
   DROPFORGE_HOST_DEVICE static float inverse_root(float x) {
 #ifdef __CUDA_ARCH__
@@ -100,7 +131,7 @@ struct NormJob {
   DROPFORGE_HOST_DEVICE static Floats<N> sum_of(const NormParams& p, const Inputs& inputs) {
     Floats<N> s = inputs[0].widened();
     if (!adds(p)) return s;
-    const Floats<N> residual = inputs.back().widened();
+    const Floats<N> residual = inputs[kInputs - 1].widened();
     DROPFORGE_UNROLL
     for (int j = 0; j < N; ++j) s[j] += residual[j];
     return p.round_sum ? Stored::rounded(s).widened() : s;

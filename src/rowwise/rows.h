@@ -46,7 +46,7 @@ struct Rows {
       at += row % inner[axis].size * inner[axis].stride;
       row = row / inner[axis].size;
     }
-    return at + row * outer_stride;
+    return at + static_cast<unsigned>(row) * outer_stride;
   }
 
   /// Whether every row starts on a piece's boundary and has no gaps.
@@ -108,14 +108,15 @@ struct Row {
   std::int64_t stride;
 
   DROPFORGE_HOST_DEVICE static Row of(const Rows& rows, int row, std::int64_t column = 0) {
-    // An absent tensor keeps its own null: with a literal one, nvcc makes every access generic.
-    const std::int64_t at = rows ? rows.start(row) + column * rows.column_stride : 0;
+    // An absent tensor has no strides between its rows, so it stays null.
+    const std::int64_t at = rows.start(row) + (rows ? column * rows.column_stride : 0);
     return {static_cast<Element*>(rows.data) + at, rows.column_stride};
   }
 
   template <int N>
   [[nodiscard]] DROPFORGE_HOST_DEVICE Piece<kType, N>& piece(int column) const {
-    return reinterpret_cast<Piece<kType, N>&>(first[N == 1 ? column * stride : column]);
+    return reinterpret_cast<Piece<kType, N>&>(
+        first[N == 1 ? column * stride : static_cast<unsigned>(column)]);
   }
 };
 

@@ -27,28 +27,27 @@ struct Teams {
   static constexpr int kSharedThreads = 128;  ///< of a block that several teams share
 
   struct Seat {
-    std::int64_t job;  ///< The last block may have seats past the last job.
+    unsigned job;  ///< The last block may have seats past the last job.
     int rank;
   };
 
   int jobs = 0;
   int size = 1;   ///< a power of two within a warp, or whole warps
   int shift = 0;  ///< from a thread's number to its team's in the block
+  int per_block = kSharedThreads;
 
   /// The smallest teams, up to `most` threads, that hold `pieces` with `each` in a thread.
   static constexpr Teams holding(int jobs, std::int64_t pieces, int each, int most = kMostThreads) {
     const int wanted = std::clamp<std::int64_t>(ceil_div<std::int64_t>(pieces, each), 1, most);
     const int shift = std::bit_width<unsigned>(wanted - 1);
-    return {jobs, wanted <= kLanes ? 1 << shift : ceil_div(wanted, kLanes) * kLanes, shift};
+    if (wanted > kLanes) return {jobs, ceil_div(wanted, kLanes) * kLanes, shift, 1};
+    return {jobs, 1 << shift, shift, kSharedThreads >> shift};
   }
 
-  [[nodiscard]] constexpr int per_block() const {
-    return size > kLanes ? 1 : kSharedThreads >> shift;
-  }
-  [[nodiscard]] constexpr int threads() const { return per_block() * size; }
-  [[nodiscard]] constexpr int blocks() const { return ceil_div(jobs, per_block()); }
-  [[nodiscard]] constexpr Seat seat(std::int64_t block, int thread) const {
-    return {block * per_block() + (thread >> shift), thread & ((1 << shift) - 1)};
+  [[nodiscard]] constexpr int threads() const { return per_block * size; }
+  [[nodiscard]] constexpr int blocks() const { return ceil_div(jobs, per_block); }
+  [[nodiscard]] constexpr Seat seat(unsigned block, int thread) const {
+    return {block * per_block + (thread >> shift), thread & ((1 << shift) - 1)};
   }
 };
 

@@ -1,6 +1,7 @@
 // The index arithmetic of rows and teams, and the choice of pieces. No memory is touched.
 #include <gtest/gtest.h>
 
+#include <utility>
 #include <vector>
 
 #include "dropforge/loss.h"
@@ -53,7 +54,7 @@ TEST(Teams, EachRankOfEachJobHasOneSeat) {
       for (int thread = 0; thread < teams.threads(); ++thread) {
         const auto [job, rank] = teams.seat(block, thread);
         ASSERT_EQ(rank, thread % teams.size);  // as shuffles need
-        if (job < teams.jobs) ++taken[job * teams.size + rank];
+        if (std::cmp_less(job, teams.jobs)) ++taken[job * teams.size + rank];
       }
     }
     EXPECT_EQ(taken, std::vector<int>(taken.size(), 1)) << pieces << " pieces";

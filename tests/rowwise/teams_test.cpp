@@ -68,8 +68,10 @@ class Teamwork : public test::TargetTest {
   }
 
   /// Rows with a gap after each, which keeps them aligned if their width does.
-  Array rows() {
-    Array x = Array::make(device(), dtype_, {kRows, width_}, {width_ + 8, 1});
+  Array rows() { return rows(dtype_); }
+
+  Array rows(DType dtype) {
+    Array x = Array::make(device(), dtype, {kRows, width_}, {width_ + 8, 1});
     for (int i = 0; i < kRows * width_; ++i) x.set({i / width_, i % width_}, 2 * random_.normal());
     x.memory->upload();
     return x;
@@ -116,9 +118,12 @@ TEST_P(Teamwork, Activate) {
 }
 
 TEST_P(Teamwork, Norm) {
-  for (const bool adds : {false, true}) {
+  for (const int variant : {0, 1, 2, 3}) {
+    const bool adds = variant % 2 == 1, alike = variant < 2;
     for_each_shape([&] {
-      const Array x = rows(), residual = adds ? rows() : Array{}, scale = rows();
+      const DType other = dtype_ == DType::kFloat32 ? DType::kFloat16 : DType::kFloat32;
+      const Array x = rows(), residual = adds ? rows() : Array{};
+      const Array scale = rows(alike ? dtype_ : other);
       perform(plan(NormArgs{.x = *x.on_device(),
                             .out = *x.on_device(),
                             .residual = residual.on_device(),

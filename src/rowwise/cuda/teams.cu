@@ -1,6 +1,7 @@
 // The one kernel of the row-wise operators: a team of threads for each job (see teams.h).
 
 #include <bit>
+#include <type_traits>
 
 #include "core/launch.cuh"
 #include "core/warp.cuh"
@@ -18,8 +19,10 @@ using Words = std::array<uint32_t, sizeof(T) / sizeof(uint32_t)>;
 /// The sum over the `lanes` neighbours that `mask` names.
 template <class T>
 __device__ __forceinline__ T sum_of_lanes(T x, int lanes, unsigned mask) {
-#pragma unroll 1
-  for (int bit = 1; bit < lanes; bit *= 2) {
+  constexpr int kUnrolled = std::is_same_v<T, float> ? 5 : 1;
+#pragma unroll kUnrolled
+  for (int bit = 1; bit < kWarpSize; bit *= 2) {
+    if (bit >= lanes) break;
     auto words = std::bit_cast<Words<T>>(x);
 #pragma unroll
     for (uint32_t& word : words) word = __shfl_xor_sync(mask, word, bit);
@@ -44,9 +47,9 @@ struct Team {
     }
     __shared__ Words<T> of_warp[Teams::kMostThreads / kWarpSize];
     x = sum_of_lanes(x, kWarpSize, kAllLanes);
-    if (lane == 0) of_warp[rank / kWarpSize] = std::bit_cast<Words<T>>(x);
+    if (lane == 0) of_warp[threadIdx.x / kWarpSize] = std::bit_cast<Words<T>>(x);
     __syncthreads();
-    x = lane < size / kWarpSize ? std::bit_cast<T>(of_warp[lane]) : T{};
+    x = lane * kWarpSize < size ? std::bit_cast<T>(of_warp[lane]) : T{};
     return sum_of_lanes(x, kWarpSize, kAllLanes);
   }
 };
@@ -56,7 +59,7 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
     teams_kernel(const __grid_constant__ Params p) {
   const auto [job, rank] = p.teams.seat(blockIdx.x, threadIdx.x);
   await_previous_kernel();
-  if (job < p.teams.jobs) Job::run(p, job, Team{rank, p.teams.size});
+  if (job < unsigned(p.teams.jobs)) Job::run(p, job, Team{rank, p.teams.size});
 }
 
 }  // namespace
