@@ -17,7 +17,7 @@ def watched_model(device):
         vocab_size=50,
         hidden_size=64,
         num_hidden_layers=1,
-        layer_types=["indexed_attention"],
+        layer_types=["full_attention"],
         num_attention_heads=6,
         num_key_value_heads=2,
         head_dim=256,
@@ -38,8 +38,10 @@ def watched_model(device):
     for name, x in layer.named_parameters():
         if name.endswith("norm.weight"):
             x.normal_(0, 0.3)
+    names = "hidden_states", "position_embeddings"
     layer.indexer.register_forward_pre_hook(
-        lambda _, __, given: seen.update(given), with_kwargs=True
+        lambda _, args, given: seen.update(zip(names, args, strict=False), **given),
+        with_kwargs=True,
     )
     layer.register_forward_hook(lambda _, __, results: seen.update(out=results[0]))
     return model, layer, seen
