@@ -21,14 +21,15 @@ TEST(Plans, OfAModelsShapes) {
   constexpr Activation kSilu = Activation::kSilu;
   EXPECT_EQ(outline({4096, 4608, 5120}), std::tuple(Path::kWide, 192, 2, 132));
   EXPECT_EQ(outline({4096, 4096, 64}), std::tuple(Path::kWide, 256, 1, 132));
-  EXPECT_EQ(outline({4096, 64, 4096}), std::tuple(Path::kNarrow, 64, 4, 128));
+  EXPECT_EQ(outline({4096, 64, 4096}), std::tuple(Path::kNarrow, 64, 3, 96));
   EXPECT_EQ(outline({.m = 2048, .n = 14336, .k = 4096, .gate = kSilu}),
             std::tuple(Path::kWide, 256, 2, 132));
   EXPECT_EQ(outline({2048, 4096, 14336}), std::tuple(Path::kWide, 256, 2, 132));
+  EXPECT_EQ(outline({256, 4096, 14336}), std::tuple(Path::kNarrow, 128, 2, 128));
   for (const int m : {1, 16}) {
     EXPECT_EQ(outline({.m = m, .n = 14336, .k = 4096, .gate = kSilu}),
-              std::tuple(Path::kNarrow, 16, 1, 224));
-    EXPECT_EQ(outline({m, 4096, 14336}), std::tuple(Path::kNarrow, 16, 4, 128));
+              std::tuple(Path::kNarrow, 16, 2, 448));
+    EXPECT_EQ(outline({m, 4096, 14336}), std::tuple(Path::kNarrow, 16, 3, 96));
   }
 }
 
@@ -43,26 +44,30 @@ TEST(Plans, TheGeneralKernelTakesWhatTmaOrWgmmaCannot) {
 }
 
 TEST(Plans, TheTourReachesEveryLoopAndEveryWayOut) {
-  std::set<std::tuple<int, DType, bool, bool>> loops;
+  std::set<std::tuple<Path, int, DType, bool, bool>> loops;
   std::set<std::tuple<int, bool, bool>> wide_ends;
-  std::set<std::tuple<int, bool>> clusters;
+  std::set<std::tuple<Path, int, bool>> clusters;
   std::set<std::tuple<int, bool, bool>> narrow_ends;
+  std::set<std::pair<int, bool>> plain_ends;
   for (const Spec& spec : tour()) {
     const Plan plan = plan_of(spec);
     if (plan.path == Path::kGeneral) continue;
     const auto [left, right] = plan.swapped ? std::pair(spec.b, spec.a) : std::pair(spec.a, spec.b);
-    loops.emplace(plan.width, spec.dtype, left == Lie::kColumns, right == Lie::kColumns);
-    clusters.emplace(plan.width, plan.schedule.cluster > 1);
+    loops.emplace(plan.path, plan.width, spec.dtype, left == Lie::kColumns, right == Lie::kColumns);
+    clusters.emplace(plan.path, plan.width, plan.schedule.cluster > 1);
     if (plan.path == Path::kWide) {
-      wide_ends.emplace(plan.width, spec.gate.has_value(), plan.stores_tiles);
+      wide_ends.emplace(plan.width, spec.gate.has_value(), plan.stores_pieces);
     } else {
       narrow_ends.emplace(plan.width, spec.gate.has_value(), plan.swapped);
+      if (plan.stores_pieces && !spec.bias && !spec.gate)
+        plain_ends.emplace(plan.width, plan.swapped);
     }
   }
-  EXPECT_EQ(loops.size(), 4 * 8 + 4 + 2);  // Width 16 has no transposed R, and two widths have FP8.
-  EXPECT_EQ(clusters.size(), 5 * 2);
-  EXPECT_EQ(wide_ends.size(), 5 * 2);    // Width 192 has no gate.
-  EXPECT_EQ(narrow_ends.size(), 2 * 3);  // A gate is always swapped.
+  EXPECT_EQ(loops.size(), 5 * 8 + 4 + 2);  // Width 16 has no transposed R, and two widths have FP8.
+  EXPECT_EQ(clusters.size(), 6 * 2 - 1);   // Only a cap leaves the narrow 128 alone.
+  EXPECT_EQ(wide_ends.size(), 5 * 2);      // Width 192 has no gate.
+  EXPECT_EQ(narrow_ends.size(), 3 * 3);    // A gate is always swapped.
+  EXPECT_EQ(plain_ends.size(), 3 * 2);
 }
 
 Spec random_spec(Random& random) {

@@ -119,6 +119,13 @@ std::vector<Spec> tour() {
   add_variants(specs, {.m = 140, .n = 64, .k = 1100}, false, true);
   add_variants(specs, {.m = 70, .n = 135, .k = 100}, false, true);
   add_variants(specs, {.m = 70, .n = 70, .k = 520, .gate = kRelu}, false, false);
+  add_variants(specs, {.m = 120, .n = 250, .k = 1100, .sms = 4}, false, true);
+  add_variants(specs, {.m = 100, .n = 104, .k = 1100, .gate = kRelu, .sms = 4}, false, false);
+  // Narrow, with nothing to add to the sums.
+  for (const int few : {8, 56, 120}) {
+    specs.push_back({.m = few, .n = 248, .k = 1100, .sms = few > 64 ? 4 : 132});
+    specs.push_back({.m = 250, .n = few, .k = 1100, .sms = few > 64 ? 4 : 132});
+  }
   // General.
   for (const DType dtype : {kBf16, kFp16, kFp32, kFp8}) {
     specs.push_back({70, 67, 45, dtype, Lie::kOdd, Lie::kColumns, Lie::kSpaced, kFp16, true, 2, 1});

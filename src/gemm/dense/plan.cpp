@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/clusters.h"
 #include "core/integers.h"
 
 namespace dropforge::dense {
@@ -70,8 +71,8 @@ int choose_width(const Params& p, int sms) {
   for (const int width : {256, 192, 128}) {
     if (p.gated && width == 192) continue;
     const Schedule s = confine(cut(p, {kLeftRows, results_of(p, width)}), 1, sms);
-    if (const std::int64_t cost = turns(s) * (width + kOverhead); cost < least) {
-      least = cost;
+    if (const std::int64_t time = turns(s) * (width + kOverhead); time < least) {
+      least = time;
       best = width;
     }
   }
@@ -86,21 +87,42 @@ Plan plan_wide(const Params& p, Sms sms) {
     const Schedule paired = confine(cut(p, {2 * kLeftRows, s.span.right}), 2, sms.allowed);
     if (100 * turns(paired) <= 104 * turns(s)) s = paired;
   }
-  const bool stores_tiles = p.beta == 0 && dtype_size(p.out.dtype) == 2 &&
-                            has_aligned_rows(p.out) && p.out.columns % 8 == 0;
-  return {.path = Path::kWide, .width = width, .stores_tiles = stores_tiles, .schedule = s};
+  return {.path = Path::kWide, .width = width, .schedule = s};
+}
+
+/// K in as many parts as leave each block an SM. Where that is one, halves of the lightest tile
+/// still end more evenly than whole ones.
+int choose_parts(const Schedule& s, int sms) {
+  constexpr int kLongPart = 32;  // steps
+  for (int parts = std::min(s.steps / kFewSteps, kMaxParts); parts > 1; --parts) {
+    if (s.jobs() <= resident_clusters(parts, 1, sms)) return parts;
+  }
+  return blocks_per_sm(s.span.right) > 1 && s.steps > kLongPart ? 2 : 1;
+}
+
+Schedule cut_narrow(const Params& p, int width, bool swapped, int sms) {
+  Schedule s = cut(p, {results_of(p, kLeftRows), width}, swapped);
+  s.parts = s.cluster = choose_parts(s, sms);
+  return s;
+}
+
+/// In the rows that an SM loads, with a tile's results as so many steps of R.
+std::int64_t cost(const Schedule& s, int sms) {
+  constexpr int kStepsToEnd = 8;
+  const std::int64_t each = std::int64_t{ceil_div(s.steps, s.parts)} * (kLeftRows + s.span.right);
+  return ceil_div(s.blocks(), sms) * (each + std::int64_t{kStepsToEnd} * s.span.right);
 }
 
 Plan plan_narrow(const Params& p, Sms sms) {
   const bool swapped = p.gated || p.a.rows <= p.b.rows;
   const Matrix& right = swapped ? p.a : p.b;
   // A transposed slab is never less than 64 rows.
-  const int width = right.rows <= 16 && has_aligned_rows(right) ? 16 : 64;
-  Schedule s = cut(p, {results_of(p, kLeftRows), width}, swapped);
-
-  // Three quarters of the SMs keep the memory busy, and so many blocks all fit at once.
-  const int wanted = std::min(ceil_div(sms.all * 3 / 4, s.jobs()), s.steps / kFewSteps);
-  s.parts = s.cluster = std::clamp(wanted, 1, kMaxParts);
+  int width = right.rows <= 16 && has_aligned_rows(right) ? 16 : 64;
+  Schedule s = cut_narrow(p, width, swapped, sms.all);
+  if (right.rows > 64) {
+    const Schedule wider = cut_narrow(p, 128, swapped, sms.all);
+    if (cost(wider, sms.all) < cost(s, sms.all)) s = wider, width = 128;
+  }
   if (sms.capped()) {
     const Schedule alone = confine(s, 1, sms.allowed);
     const bool shares =
@@ -135,6 +157,8 @@ Plan make_plan(const Call& call, const DeviceFacts& card) {
   Plan plan = !hopper || !suits_tensor_cores(p) ? plan_general(p, sms)
               : is_narrow(p, all)               ? plan_narrow(p, sms)
                                                 : plan_wide(p, sms);
+  plan.stores_pieces = p.beta == 0 && dtype_size(p.out.dtype) == 2 && has_aligned_rows(p.out) &&
+                       p.out.columns % 8 == 0;
   plan.capped = sms.capped();
   return plan;
 }

@@ -18,10 +18,11 @@ enum class Path : std::uint8_t {
 
 struct Plan {
   Path path = Path::kGeneral;
-  int width = 0;              ///< the rows of R that a block holds: 16 or 64, or 128, 192 or 256
-  bool swapped = false;       ///< L is B, and R is A.
-  bool stores_tiles = false;  ///< Results leave by TMA.
-  bool capped = false;        ///< by num_sms, to less than the card
+  int width = 0;         ///< the rows of R that a block holds: 16, 64, 128, 192 or 256
+  bool swapped = false;  ///< L is B, and R is A.
+  bool stores_pieces =
+      false;            ///< `out` is only written, in 16 bits, and its rows are aligned pieces.
+  bool capped = false;  ///< by num_sms, to less than the card
   Schedule schedule;
 };
 

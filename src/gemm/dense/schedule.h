@@ -15,6 +15,8 @@ constexpr int kStepBytes = 128;
 constexpr int kLeftRows = 2 * kSlabRows;
 /// The largest cluster that every Hopper card can run.
 constexpr int kMaxParts = 8;
+/// Of the narrow kernel, by the rows of R in its tiles.
+constexpr int blocks_per_sm(int width) { return width == 16 ? 2 : 1; }
 /// Of either operand, for one block of the general kernel.
 constexpr int kGeneralRows = 64;
 

@@ -1,5 +1,5 @@
 // The dense product for few results, which is bound by reading its longer operand. That goes on the
-// left, 128 rows to a tile, and 16 or 64 rows of the other on the right. Two blocks share an SM.
+// left, 128 rows to a tile, and 16, 64 or 128 rows of the other on the right.
 //
 //   warpgroups 0, 1   64 rows on the left each: with a gate, the gate's and B's
 //   warp 8            fills the ring
@@ -8,6 +8,8 @@
 // were, and each adds up a share of them in the order of the parts. A lone block takes the parts
 // in turn, and makes the same additions.
 
+#include "core/clusters.h"
+#include "core/pairs.h"
 #include "gemm/dense/cuda/results.cuh"
 #include "gemm/dense/cuda/ring.cuh"
 #include "sm90/cluster.cuh"
@@ -16,13 +18,12 @@ namespace dropforge::dense::cuda {
 namespace {
 
 constexpr int kThreads = kConsumers + kWarpSize;
-constexpr int kBlocksPerSm = 2;
 constexpr int kConsumerBarrier = 1;
 constexpr int kPadding = 4;  ///< of a sheet's rows, which spreads an accumulator over the banks
 
 template <int kWidth>
 struct Shared {
-  static constexpr uint32_t kDepth = kWidth == 16 ? 6 : 4;
+  static constexpr uint32_t kDepth = kWidth == 64 ? 8 : 6;
 
   union {
     Stage<kWidth> stages[kDepth];
@@ -56,8 +57,9 @@ __device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shar
   Stage<kWidth>& stage = shared.stages[turn % Shared<kWidth>::kDepth];
   uint64_t* barrier = shared.signals.loaded.barrier(turn);
   shared.signals.released.wait_lap_before(turn);
-  // Steps go out in twos, so that memory is asked for 256 bytes of a row together.
-  if (step % 2 == 0) shared.signals.released.wait_lap_before(turn + 1);
+  // Steps go out together, so that memory is asked for 256 or 512 bytes of a row at a time.
+  constexpr int kTogether = Shared<kWidth>::kDepth >= 8 ? 4 : 2;
+  if (step % kTogether == 0) shared.signals.released.wait_lap_before(turn + kTogether - 1);
   if (!sm90::elect_one()) return;
   // Rows that only one block reads need not stay in the L2.
   const auto reuse =
@@ -67,7 +69,10 @@ __device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shar
   for (int i = 0; i < kGroups; ++i) {
     sm90::load_tile(stage.left[i], args.left.slab(corner.left, i, step), barrier, reuse);
   }
-  sm90::load_tile(stage.right[0], args.right.slab(corner.right, 0, step), barrier);
+#pragma unroll
+  for (int i = 0; i < Stage<kWidth>::kRightSlabs; ++i) {
+    sm90::load_tile(stage.right[i], args.right.slab(corner.right, i, step), barrier);
+  }
 }
 
 /// Sums the block's parts of a tile into the sheet.
@@ -79,7 +84,7 @@ __device__ __forceinline__ void sum_parts(const Arguments& args, Shared<kWidth>&
   float sums[kWidth / 2] = {};
 #pragma unroll 1
   for (int part = share.first_part; part < share.last_part; ++part) {
-    consumer.sum(sums, args, s.first_step(part + 1) - s.first_step(part));
+    consumer.template sum<kWidth == 16>(sums, args, s.first_step(part + 1) - s.first_step(part));
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) totals[i] += sums[i];
   }
@@ -94,53 +99,86 @@ __device__ __forceinline__ void sum_parts(const Arguments& args, Shared<kWidth>&
   }
 }
 
-/// Four neighbours of the sheet, summed over the cluster and scaled.
-__device__ __forceinline__ void add_up(float (&y)[4], const float* own, const Arguments& args) {
+/// Runs of four neighbours in the sheet, summed over the cluster and scaled.
+template <int kRuns>
+__device__ __forceinline__ void add_up(float (&y)[4 * kRuns], const float* sheet,
+                                       const int (&starts)[kRuns], const Arguments& args) {
+  constexpr int kAtOnce = kRuns == 1 ? kMaxParts : kMaxParts / 2;
   const int blocks = args.plan.schedule.cluster;
-  float4 sum = reinterpret_cast<const float4&>(*own);
-  if (blocks > 1) {
-    float4 parts[kMaxParts] = {};
 #pragma unroll
-    for (int rank = 0; rank < kMaxParts; ++rank) {
-      if (rank < blocks) parts[rank] = sm90::load_from_block(sm90::address_in_block(own, rank));
+  for (float& sum : y) sum = 0;
+#pragma unroll 1
+  for (int first = 0; first < blocks; first += kAtOnce) {
+    float4 parts[kAtOnce * kRuns] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kRuns; ++i) {
+      const int rank = first + i / kRuns, start = starts[i % kRuns];
+      if (rank < blocks && start >= 0)
+        parts[i] = sm90::load_from_block(sm90::address_in_block(sheet + start, rank));
     }
-    sum = {};
 #pragma unroll
-    for (const float4& x : parts) sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
+    for (int i = 0; i < kAtOnce * kRuns; ++i) {
+      float* sum = y + i % kRuns * 4;
+      sum[0] += parts[i].x, sum[1] += parts[i].y, sum[2] += parts[i].z, sum[3] += parts[i].w;
+    }
   }
-  y[0] = sum.x, y[1] = sum.y, y[2] = sum.z, y[3] = sum.w;
   scale(y, args.p.alpha);
 }
 
-/// The cluster's consumers take a tile's results four at a time.
-template <int kWidth>
+__device__ __forceinline__ bool packs(const Arguments& args) {
+  return args.plan.stores_pieces && args.p.bias.data == nullptr;
+}
+
+/// Neighbouring results of a call that packs them.
+__device__ __forceinline__ void store_four(const Matrix& out, int row, int column, const float* y) {
+  auto* to = static_cast<uint16_t*>(out.data) + row * out.row_stride + column;
+  *reinterpret_cast<uint2*>(to) = {to_16_bits({y[0], y[1]}, out.dtype),
+                                   to_16_bits({y[2], y[3]}, out.dtype)};
+}
+
+/// The cluster's consumers take a tile's results in runs of four, a few runs at a time. This
+/// runs once, so it waits for each of its instructions to be fetched: a plain call has few.
+template <int kWidth, bool kPlain>
 __device__ __forceinline__ void store_share(const Arguments& args, const Shared<kWidth>& shared,
                                             Sides corner, int rank) {
+  constexpr int kRuns = kPlain && kWidth > 16 ? 3 : 1;
   const Params& p = args.p;
   const Schedule& s = args.plan.schedule;
   const bool swapped = args.plan.swapped;
   const int first_row = swapped ? corner.right : corner.left;
   const int first_column = swapped ? corner.left : corner.right;
-  const int rows = min(swapped ? kWidth : kLeftRows, p.out.rows - first_row);
-  const int fours = (swapped ? s.span.left : kWidth) / 4;  // in a row
+  const int columns = swapped ? s.span.left : kWidth;
+  const int shift = __ffs(columns) - 1;
+  const int end = min(swapped ? kWidth : kLeftRows, p.out.rows - first_row) * columns;
+  const int step = 4 * s.cluster * kConsumers;
 #pragma unroll 1
-  for (int i = rank * kConsumers + threadIdx.x; i < rows * fours; i += s.cluster * kConsumers) {
-    const int row = i / fours;
-    const int column = i % fours * 4;
-    const float* own = shared.sheet + row * pitch<kWidth>(args.plan) + column;
-    float y[4];
-    add_up(y, p.gated ? own + kSlabRows : own, args);
-    if (p.gated) {
-      float gate[4];
-      add_up(gate, own, args);
+  for (int first = 4 * (rank * kConsumers + threadIdx.x); first < end; first += kRuns * step) {
+    const auto row = [&](int run) { return (first + run * step) >> shift; };
+    const int column = first & (columns - 1);
+    if (first_column + column >= p.out.columns) return;
+    int starts[kRuns];
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      starts[i] = first + i * step < end ? row(i) * pitch<kWidth>(args.plan) + column : -1;
+    float y[4 * kRuns];
+    add_up(y, shared.sheet + (!kPlain && p.gated ? kSlabRows : 0), starts, args);
+    if (!kPlain && p.gated) {
+      float gate[4 * kRuns];
+      add_up(gate, shared.sheet, starts, args);
       apply_gate(gate, y, p);
     }
-    store_run<4>(p, first_row + row, first_column + column, y);
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      const int to_row = first_row + row(i), to_column = first_column + column;
+      if (starts[i] < 0) continue;
+      kPlain || packs(args) ? store_four(p.out, to_row, to_column, y + 4 * i)
+                            : store_run<4>(p, to_row, to_column, y + 4 * i);
+    }
   }
 }
 
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, blocks_per_sm(kWidth))
     narrow_kernel(const __grid_constant__ Arguments args) {
   Shared<kWidth>& shared = sm90::dynamic_shared<Shared<kWidth>>();
   const Schedule& s = args.plan.schedule;
@@ -149,14 +187,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int first_job = blockIdx.x / s.cluster;
   const int first_step = s.first_step(share.first_part);
   if (warp == 0) shared.signals.init(threadIdx.x);
-  if (warp == kLoaderWarp) hint<kWidth>(args, s.corner(first_job), first_step);
+  if (warp == kLoaderWarp)
+    hint<kWidth>(args, s.corner(first_job), first_step, 2 * blocks_per_sm(kWidth));
   __syncwarp();
   sm90::publish_tiles();
   __syncthreads();
-  await_operands(args.plan);
+  if (!args.plan.capped) only_await_previous_kernel();
 
-  const auto sync_all = [&] { s.cluster == 1 ? __syncthreads() : sm90::sync_cluster(); };
   Consumer consumer(shared.stages, shared.signals, warp / 4);
+  const bool plain = packs(args) && !args.p.gated;
   uint32_t turn = 0;  // the loader's
 #pragma unroll 1
   for (int job = first_job; job < s.jobs(); job += s.clusters) {
@@ -166,32 +205,46 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll 1
       for (int step = first_step; step < last_step; ++step)
         load(args, shared, corner, step, turn++);
+      // Only now, so that the next kernel's hints use the memory while this one ends.
+      if (!args.plan.capped) cudaTriggerProgrammaticLaunchCompletion();
     } else {
       sum_parts(args, shared, consumer, share);
     }
     __syncwarp();
-    sync_all();
-    if (warp != kLoaderWarp) store_share(args, shared, corner, share.rank);
+    s.cluster == 1 ? __syncthreads() : sm90::sync_cluster();
+    if (warp != kLoaderWarp) {
+      plain ? store_share<kWidth, true>(args, shared, corner, share.rank)
+            : store_share<kWidth, false>(args, shared, corner, share.rank);
+    }
     // Only once every block has read the sheet may TMA overwrite it, or its block exit.
     __syncwarp();
-    sm90::publish_tiles();
-    sync_all();
+    if (job + s.clusters < s.jobs()) sm90::publish_tiles();
+    s.cluster == 1 ? __syncthreads() : sm90::meet_cluster();
   }
 }
 
 template <int kWidth>
 void launch_width(const Launch& launch) {
   constexpr int kSharedBytes = sizeof(Shared<kWidth>);
-  static_assert(kBlocksPerSm * (kSharedBytes + 1024) <= 228 * 1024);
-  reserve_shared<narrow_kernel<kWidth>>(kSharedBytes, launch.device);
-  start("dense: the narrow kernel", narrow_kernel<kWidth>, kThreads, kSharedBytes, launch,
-        Arguments::of(launch));
+  static_assert(blocks_per_sm(kWidth) * (kSharedBytes + 1024) <= 228 * 1024);
+  // Blocks that start early go wherever there is room. Over half of an SM's memory keeps them
+  // apart.
+  constexpr int kLoneBytes = std::max(kSharedBytes, 116 * 1024);
+  const Schedule& s = launch.plan.schedule;
+  const bool lone = s.clusters <= resident_clusters(s.cluster, 1, launch.card.multiprocessors);
+  reserve_shared<narrow_kernel<kWidth>>(kLoneBytes, launch.device);
+  start("dense: the narrow kernel", narrow_kernel<kWidth>, kThreads,
+        lone ? kLoneBytes : kSharedBytes, launch, Arguments::of(launch));
 }
 
 }  // namespace
 
 void launch_narrow(const Launch& launch) {
-  launch.plan.width == 16 ? launch_width<16>(launch) : launch_width<64>(launch);
+  switch (launch.plan.width) {
+    case 16: return launch_width<16>(launch);
+    case 64: return launch_width<64>(launch);
+    default: return launch_width<128>(launch);
+  }
 }
 
 }  // namespace dropforge::dense::cuda

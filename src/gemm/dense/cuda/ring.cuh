@@ -56,7 +56,7 @@ struct Source {
 struct Arguments {
   Source left;
   Source right;
-  sm90::TileMap out;  ///< if the plan stores tiles
+  sm90::TileMap out;  ///< if the wide kernel stores pieces
   Params p;
   Plan plan;
 
@@ -67,7 +67,8 @@ struct Arguments {
     const int right_rows = std::min(plan.width, kSlabRows);
     return {plan.swapped ? Source::of(p.b, gate, kSlabRows) : Source::of(p.a, nullptr, kSlabRows),
             plan.swapped ? Source::of(p.a, nullptr, right_rows) : Source::of(p.b, gate, right_rows),
-            plan.stores_tiles ? map_rows(p.out) : sm90::TileMap{}, p, plan};
+            plan.path == Path::kWide && plan.stores_pieces ? map_rows(p.out) : sm90::TileMap{}, p,
+            plan};
   }
 };
 
@@ -81,12 +82,12 @@ struct Stage {
 };
 
 /// For while the previous kernel runs: asks the L2 for a tile's first steps. Hints and loads share
-/// TMA's queue, so more would hold up the first loads.
+/// TMA's queue, so a block that cannot start early asks for only two.
 template <int kWidth>
-__device__ __forceinline__ void hint(const Arguments& args, Sides corner, int first_step) {
-  constexpr int kHintedSteps = 2;
+__device__ __forceinline__ void hint(const Arguments& args, Sides corner, int first_step,
+                                     int steps) {
   if (!sm90::elect_one()) return;
-  const int end = min(first_step + kHintedSteps, args.plan.schedule.steps);
+  const int end = min(first_step + steps, args.plan.schedule.steps);
 #pragma unroll 1
   for (int step = first_step; step < end; ++step) {
 #pragma unroll
@@ -120,6 +121,7 @@ class Consumer {
       : stages_(stages), signals_(signals), group_(group) {}
 
   /// Overwrites `sums` with the product over the next `steps` stages.
+  template <bool kHasFp8>
   __device__ __forceinline__ void sum(Sums& sums, const Arguments& args, int steps) {
     __builtin_assume(steps > 0);
     if constexpr (kHasFp8) {
@@ -133,10 +135,9 @@ class Consumer {
   using Along = sm90::Along;
 
   static constexpr int kSlices = 4;  ///< wgmmas in a step
-  static constexpr bool kHasFp8 = kWidth == 16 || kWidth == 128;
-  /// A wide tile keeps the tensor cores busy from step to step. A narrow one waits on memory, so it
-  /// hands a stage back at once.
-  static constexpr int kRunning = kWidth > kSlabRows ? 1 : 0;
+  /// A wide tile keeps the tensor cores busy from step to step. The narrowest waits on memory, so
+  /// it hands a stage back at once.
+  static constexpr int kRunning = kWidth >= kSlabRows ? 1 : 0;
 
   template <class Element>
   __device__ __forceinline__ void sum_as(Sums& sums, const Arguments& args, int steps) {

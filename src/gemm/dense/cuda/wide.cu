@@ -248,7 +248,7 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kWidth>& s
 #pragma unroll 1
   for (int job = first_job(s); job < s.jobs(); job += s.clusters) {
     const Sides corner = corner_of(s, job);
-    consumer.sum(sums, args, s.steps);
+    consumer.template sum<kWidth == 128>(sums, args, s.steps);
     if (p.alpha != 1) scale(sums, p.alpha);
     if (p.bias.data != nullptr) add_bias(sums, p, corner.right, lane);
     if constexpr (Shared<kWidth>::kSlabs % 2 == 0) {
@@ -256,8 +256,8 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kWidth>& s
     }
     const int row = corner.left + group * kSlabRows;
     const int slabs = s.span.right / kSlabRows;
-    args.plan.stores_tiles ? outlet.store_tiles(sums, row, corner.right, slabs)
-                           : outlet.store_sheets(sums, row, corner.right, slabs);
+    args.plan.stores_pieces ? outlet.store_tiles(sums, row, corner.right, slabs)
+                            : outlet.store_sheets(sums, row, corner.right, slabs);
   }
   outlet.await_outbox();
 }
@@ -272,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
     shared.signals.init(lane);
     shared.invited.init(lane, 1);
   }
-  if (warp == kLoaderWarp) hint<kWidth>(args, corner_of(s, first_job(s)), 0);
+  if (warp == kLoaderWarp) hint<kWidth>(args, corner_of(s, first_job(s)), 0, 2);
   __syncwarp();
   sm90::publish_tiles();
   is_paired(s) ? sm90::sync_cluster() : __syncthreads();
