@@ -145,13 +145,14 @@ def test_decode_over_packed_caches(device, sizes, batch, queries, heads, count):
 
 @pytest.mark.parametrize("heads", [8, 64])
 def test_scales_that_are_no_powers_of_two(device, heads):
-    """The format allows them. Each value is then rounded to bfloat16."""
+    """The format allows them. Hopper's kernel for many heads then rounds each value to bfloat16."""
     cache, held = packed(torch.randn(2, 64, 576, device=device), 656)
     factors = 1 + torch.rand(2, 64, 1, 4, device=device)
     cache[..., 512:528].view(torch.float32).mul_(factors)
     held[..., :512] *= factors.repeat_interleave(128, -1)
     q, indices = randn(1, heads, 576, device=device), some_slots(1, 1, 99, among=128, device=device)
-    k = chosen_keys(held.float().bfloat16(), indices[0, 0])
+    rounds = heads > 16 and device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    k = chosen_keys(held.float().bfloat16() if rounds else held, indices[0, 0])
     lse, wanted = torch.empty(1, heads, device=device), attended(q[0], k, k[..., :512])
     assert_attended(attend(q, Selection(cache, indices), lse=lse)[0], wanted[0])
     assert_logarithms(lse[0], wanted[1])
@@ -166,6 +167,18 @@ def test_packed_tokens_are_read_exactly(device, size, heads):
     q = torch.zeros(16, heads, WIDTHS[size], dtype=torch.bfloat16, device=device)
     out = attend(q, Selection(cache, torch.arange(16, device=device).view(16, 1, 1)))
     assert torch.equal(out.double(), held[0, ..., :512].expand_as(out))
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("place", [0, 150, 299])
+def test_a_huge_value_of_no_weight_hides_no_small_ones(device, heads, place):
+    x = torch.randn(1, 300, 576) * torch.tensor([1e-3] * 512 + [1] * 64)
+    x[0, place, :512], x[0, place, 512] = 1e30, -1e4
+    cache, held = packed(x.to(device), 656)
+    q = randn(1, heads, 576, device=device)
+    q[..., :512], q[..., 512] = 0, 1
+    out = attend(q, Selection(cache, torch.arange(300, device=device)[None, None]))
+    assert_attended(out[0], attended(q[0], held[0], held[0, ..., :512])[0])
 
 
 @pytest.mark.parametrize("size", [656, 584, 528])

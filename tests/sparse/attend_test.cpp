@@ -45,6 +45,8 @@ TEST_P(Instances, GroupedHeads) {
 
 TEST_P(Instances, LatentsForFewHeads) {
   expect_close({.heads = 9}, Kernel::kNarrow);
+  expect_close({.heads = 9, .lists = {{.bytes = 656}, {.bytes = 656}}}, Kernel::kNarrow);
+  expect_close({.heads = 2, .lists = {{.bytes = 656}, {}}}, Kernel::kNarrow);
   expect_close({.heads = 17, .lists = {{.bytes = 656}}, .gated = true}, Kernel::kNarrow);
   expect_close({.heads = 2, .width = 512, .lists = {{}, {.bytes = 584}}}, Kernel::kNarrow);
   expect_close({.heads = 2, .width = 512, .lists = {{.bytes = 528}, {.bytes = 288}}},

@@ -5,10 +5,6 @@
 // FP8 widens to float16 in one instruction, so bfloat16 queries become that too, scaled to fit.
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include <bit>
-
 #include "attention/cuda/softmax.cuh"
 #include "sm90/mma.cuh"
 #include "sm90/wgmma.cuh"
@@ -16,6 +12,17 @@
 namespace dropforge::attention::cuda {
 
 constexpr int kSlice = 32;
+
+/// Four e4m3 codes as two pairs of float16, exactly. Parted in the same statement, they need no
+/// shift.
+__device__ __forceinline__ uint2 widen_codes(uint32_t codes) {
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
 
 /// A load takes 32 bytes of 16 keys. The kTeamSize warps of a team take a row's loads in turn.
 template <class Element, bool kFp8, int kKeyColumns, int kValueColumns, int kTeamSize>
@@ -53,18 +60,22 @@ class Slices {
     const uint32_t start = address(chunks, first_key + lane_ % 8 + lane_ / 16 * 8, lane_ / 8 % 2);
 #pragma unroll
     for (int i = 0; i < kSlice / 2; ++i) scores[i] = 0;
+    uint32_t blocks[kAtOnce][4];
 #pragma unroll
     for (int i = 0; i < kSteps / kLoadSteps * 2; ++i) {
-      uint32_t k[4];
-      sm90::load_block(k, moved<kKeys>(start, i / 2, i % 2));
+#pragma unroll
+      for (int j = i; j < i + kAtOnce && i % kAtOnce == 0; ++j)
+        sm90::load_block(blocks[j - i], moved<kKeys>(start, j / 2, j % 2));
+      const uint32_t* k = blocks[i % kAtOnce];
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         float* eight_keys = scores + i % 2 * 8 + 4 * n;
         if constexpr (kFp8) {
 #pragma unroll
-          for (int j = 0; j < 2; ++j)
-            sm90::mma<fp16>(eight_keys, q_[i / 2 * 2 + j], widen(k[2 * n + j]),
-                            widen(k[2 * n + j] >> 16));
+          for (int j = 0; j < 2; ++j) {
+            const uint2 pairs = widen_codes(k[2 * n + j]);
+            sm90::mma<fp16>(eight_keys, q_[i / 2 * 2 + j], pairs.x, pairs.y);
+          }
         } else {
           sm90::mma<Element>(eight_keys, q_[i / 2], k[2 * n], k[2 * n + 1]);
         }
@@ -82,12 +93,16 @@ class Slices {
     sm90::to_operand<std::conditional_t<kFp8, fp16, Element>>(weights, a);
     rescale(factors, sums_);
     const uint32_t start = address(chunks, first_key + lane_ % 16, lane_ / 16);
+    uint32_t blocks[kAtOnce][4];
 #pragma unroll
     for (int i = 0; i < 2 * kValueLoads; ++i) {
       const int load = i % kValueLoads;
       const uint32_t* sixteen_keys = a + i / kValueLoads * 4;
-      uint32_t v[4];
-      sm90::load_transposed_block(v, moved<kKeys>(start, load, i / kValueLoads));
+#pragma unroll
+      for (int j = i; j < i + kAtOnce && i % kAtOnce == 0; ++j)
+        sm90::load_transposed_block(blocks[j - i],
+                                    moved<kKeys>(start, j % kValueLoads, j / kValueLoads));
+      uint32_t* v = blocks[i % kAtOnce];
 #pragma unroll
       for (int j = 0; j < 4 && keys < kSlice; ++j) {
         const int left = keys - (i / kValueLoads * 16 + j % 2 * 8 + lane_ % 4 * 2);
@@ -96,11 +111,10 @@ class Slices {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         if constexpr (kFp8) {
-          const uint32_t low = __byte_perm(v[2 * n], 0, 0x3120);
-          const uint32_t high = __byte_perm(v[2 * n + 1], 0, 0x3120);
-          sm90::mma<fp16>(sums_ + 16 * load + 8 * n, sixteen_keys, widen(low), widen(high));
-          sm90::mma<fp16>(sums_ + 16 * load + 8 * n + 4, sixteen_keys, widen(low >> 16),
-                          widen(high >> 16));
+          const uint2 low = widen_codes(__byte_perm(v[2 * n], 0, 0x3120));
+          const uint2 high = widen_codes(__byte_perm(v[2 * n + 1], 0, 0x3120));
+          sm90::mma<fp16>(sums_ + 16 * load + 8 * n, sixteen_keys, low.x, high.x);
+          sm90::mma<fp16>(sums_ + 16 * load + 8 * n + 4, sixteen_keys, low.y, high.y);
         } else {
           sm90::mma<Element>(sums_ + 8 * load + 4 * n, sixteen_keys, v[2 * n], v[2 * n + 1]);
         }
@@ -111,16 +125,16 @@ class Slices {
 
   /// Writes the thread's sums of its upper or its lower row to their columns.
   template <int kHalf>
-  __device__ __forceinline__ void spill(float* row) const {
+  __device__ __forceinline__ void spill(float* row, float factor = 1) const {
 #pragma unroll
     for (int i = 0; i < kValueLoads * kLoadSteps; ++i) {
       float* to = row + (i / kLoadSteps * kTeamSize + member_) * kLoadColumns + i % kLoadSteps * 16;
-      const float* x = sums_ + 8 * i + 2 * kHalf;
+      const auto x = [&](int j) { return factor * sums_[8 * i + 2 * kHalf + j]; };
       if constexpr (kFp8) {
-        reinterpret_cast<float4*>(to)[lane_ % 4] = {x[0], x[4], x[1], x[5]};
+        reinterpret_cast<float4*>(to)[lane_ % 4] = {x(0), x(4), x(1), x(5)};
       } else {
-        reinterpret_cast<float2*>(to)[lane_ % 4] = {x[0], x[1]};
-        reinterpret_cast<float2*>(to + 8)[lane_ % 4] = {x[4], x[5]};
+        reinterpret_cast<float2*>(to)[lane_ % 4] = {x(0), x(1)};
+        reinterpret_cast<float2*>(to + 8)[lane_ % 4] = {x(4), x(5)};
       }
     }
   }
@@ -128,6 +142,7 @@ class Slices {
  private:
   static constexpr int kLoadSteps = kFp8 ? 2 : 1;  ///< of 16 columns
   static constexpr int kLoadColumns = 16 * kLoadSteps;
+  static constexpr int kAtOnce = kFp8 ? 4 : 1;  ///< loads: ptxas waits for each in turn to widen it
   static constexpr int kSteps = kKeyColumns / kTeamSize / 16;
   static constexpr int kValueLoads = kValueColumns / kTeamSize / kLoadColumns;
   static constexpr bool kConverts = kFp8 && std::is_same_v<Element, bf16>;
@@ -144,12 +159,6 @@ class Slices {
   static __device__ __forceinline__ uint32_t moved(uint32_t start, int load, int half) {
     const int piece = 2 * kTeamSize * load;
     return (start ^ piece % 8 * 16) + (piece / 8 * kKeys + 16 * half) * 128;
-  }
-
-  /// The low two bytes, exactly.
-  static __device__ __forceinline__ uint32_t widen(uint32_t codes) {
-    return std::bit_cast<uint32_t>(
-        __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), __NV_E4M3));
   }
 
   /// Brings the row's largest value to about 2^14, and returns the factor that undoes it.

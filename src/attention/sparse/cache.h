@@ -80,9 +80,7 @@ struct Cache {
     }
     const float code = from_e4m3(codes[column]);
     if (format.scale == Format::Scale::kE8M0) return code * from_e8m0(scales[block]);
-    const float x = code * reinterpret_cast<const float*>(scales)[block];
-    // An engine's scales need not be powers of two. A latent is bfloat16 all the same.
-    return format.scale == Format::Scale::kFloat ? x : from_bfloat16(to_bfloat16(x));
+    return code * reinterpret_cast<const float*>(scales)[block];
   }
 };
 

@@ -47,9 +47,15 @@ class KeyList {
     return indices_.address(key >> shift_);
   }
 
+  [[nodiscard]] constexpr bool has_wide_indices() const { return indices_.dtype == DType::kInt64; }
+
   /// -1 for one that is skipped.
   [[nodiscard]] DROPFORGE_HOST_DEVICE int slot(int key) const {
-    const std::int64_t index = indices_.at(key >> shift_, -1);
+    return slot(key, indices_.at(key >> shift_, -1));
+  }
+
+  /// The same from the index at its address.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE int slot(int key, std::int64_t index) const {
     const int within = key - (key >> shift_ << shift_);
     if (index < 0 || index >= room_ || within >= step_) return -1;
     const std::int64_t offset = std::int64_t{static_cast<int>(index)} * step_ + within;

@@ -97,15 +97,6 @@ int choose_parts(int units, std::int64_t keys, int sms) {
   return best;
 }
 
-/// The wide kernel's two stages cannot wait for device memory. But keys that many tokens choose are
-/// mostly in the L2 already.
-bool wants_hints(const Plan& plan) {
-  constexpr std::int64_t kOftenChosen = 4;
-  const Params& p = plan.params;
-  return plan.kernel == Kernel::kWide &&
-         p.tokens() * most_keys(p) <= kOftenChosen * p.sources[0].k.slots();
-}
-
 }  // namespace
 
 Plan make_plan(const Params& p, const DeviceFacts& card) {
@@ -119,7 +110,7 @@ Plan make_plan(const Params& p, const DeviceFacts& card) {
   Plan plan{.width = *width, .params = p, .sources = static_cast<int>(sources_of(p).size())};
   const int values = value_columns(plan.width);
   const bool plain_end = p.gate.data == nullptr && !p.accumulate;
-  if (1 && suits_runs(plan, card.multiprocessors)) {
+  if (suits_runs(plan, card.multiprocessors)) {
     plan.kernel = Kernel::kRuns;
     plan.rows = kBandRows;
   } else if (values == kLatentWidth && p.group_size > kBandRows && plain_end) {
@@ -127,6 +118,8 @@ Plan make_plan(const Params& p, const DeviceFacts& card) {
     plan.rows = tile_of(attention::Kernel::kLatent, attention::Width::kLatent).rows;
   } else {
     plan.kernel = Kernel::kNarrow;
+    plan.coded = std::ranges::all_of(
+        sources_of(p), [](const Source& s) { return s.k.format.bytes == kFormats[0].bytes; });
     plan.rows = std::clamp<int>(std::bit_ceil<unsigned>(p.group_size), kBandRows,
                                 attention::decode_tile(values, 2).rows);
   }
@@ -142,7 +135,6 @@ Plan make_plan(const Params& p, const DeviceFacts& card) {
   if (plan.kernel != Kernel::kRuns)
     plan.parts = choose_parts(plan.units, most_keys(p), card.multiprocessors);
   plan.clusters = plan.parts > 1 ? plan.units : std::min(plan.units, card.multiprocessors);
-  plan.hints = wants_hints(plan);
   plan.by_row_groups = Divisor(row_groups);
   plan.by_tokens = Divisor(p.tokens());
   plan.by_queries = Divisor(p.q.rows);

@@ -51,7 +51,7 @@ struct Plan {
   int units = 0;
   int parts = 1;  ///< a power of two
   int clusters = 0;
-  bool hints = false;  ///< The L2 is asked for plain keys ahead, as it always is for packed ones.
+  bool coded = false;  ///< The narrow kernel multiplies the codes of 656-byte tokens as they are.
   Divisor by_row_groups, by_tokens, by_queries;
 
   /// Key heads change last, so that the units which run together have few keys among them.

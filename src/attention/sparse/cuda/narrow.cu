@@ -11,8 +11,6 @@
 namespace dropforge::sparse::cuda {
 namespace {
 
-using attention::cuda::kSlice;
-
 template <class C>
 struct Shared : attention::cuda::TeamShared<C> {
   Label<C::kKeys> labels[C::kDepth];
@@ -45,7 +43,11 @@ class Consumer {
         float scores[kSlice / 2];
         mate_.score(scores, products, stage, key);
         const float2 factors = softmax.absorb(scores, keys);
-        products.add_values(scores, factors, stage + (C::kLatent ? 0 : C::kFirstChunks), key);
+        if constexpr (kIsCoded<C>) {
+          products.add_values(scores, factors, stage);
+        } else {
+          products.add_values(scores, factors, stage + (C::kLatent ? 0 : C::kFirstChunks), key);
+        }
       }
       closed = __any_sync(kAllLanes, label.closes);
       shared_.released.arrive(turn_);
@@ -79,23 +81,28 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   await_previous_kernel();
 
   if (warp >= kAttendingWarps) {
-    sm90::give_up_registers<104>();
+    sm90::give_up_registers<120>();
     Filler<C, Shared<C>>(plan, shared, warp - kAttendingWarps, lane).run([] {});
     if (plan.parts > 1) PartOf<C>::stand_by();
     return;
   }
-  sm90::take_registers<200>();
+  sm90::take_registers<192>();
   Consumer<C> consumer(plan, shared, warp, lane);
   for (int i = first_unit(plan); i < plan.units; i += plan.clusters) consumer.run(plan.unit(i));
   if (plan.parts > 1)
     PartOf<C>::over(shared.stages).template join<typename C::Element>(plan, warp, lane);
 }
 
-template <class Element, Width kWidth, bool kFp8 = false>
-void launch_instance(const Launch& to) {
-  using C = attention::cuda::TeamConfig<Element, key_columns(kWidth), value_columns(kWidth), kFp8>;
+template <class C>
+void launch_config(const Launch& to) {
   launch_hopper<narrow_kernel<C>, Shared<C>>("sparse: the narrow kernel", launch_shape(to.plan), to,
                                              to.plan);
+}
+
+template <class Element, Width kWidth, bool kFp8 = false>
+void launch_instance(const Launch& to) {
+  using attention::cuda::TeamConfig;
+  launch_config<TeamConfig<Element, key_columns(kWidth), value_columns(kWidth), kFp8>>(to);
 }
 
 }  // namespace
@@ -104,6 +111,7 @@ void launch_narrow(const Launch& to) {
   using enum Width;
   const DType cache = to.plan.params.sources[0].k.heads.dtype;
   const bool half = cache == DType::kFloat16;
+  if (to.plan.coded) return launch_config<CodedConfig>(to);
   switch (to.plan.width) {
     case k128: return half ? launch_instance<fp16, k128>(to) : launch_instance<bf16, k128>(to);
     case k256:

@@ -1,10 +1,13 @@
-// Decodes packed tokens to bfloat16, through registers. Four lanes share a token, and each has 16
-// of every 64 columns, so that a quarter of a warp stores to all banks.
+// Brings packed tokens into a stage of bfloat16. A warp gathers their bytes into the rows that they
+// are to fill, and once those have landed it decodes them there.
+//
+// Four lanes decode a token, and each has 16 of every 64 columns, so that a quarter of a warp
+// stores to all banks.
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
+#include "attention/cuda/slices.cuh"
 #include "attention/sparse/cuda/scout.cuh"
 #include "core/elements.cuh"
 #include "core/pairs.h"
@@ -12,45 +15,65 @@
 
 namespace dropforge::sparse::cuda {
 
-/// A lane's share of a token in the format of kBytes.
+/// A lane's part in that, for the format of kBytes.
 template <int kBytes>
-class Quarter {
+class Decoder {
  public:
-  /// Only starts the loads.
-  __device__ __forceinline__ Quarter(const void* cache, Offsets token, int quarter)
-      : quarter_(quarter) {
-    if (token.first == kZeros) return;
-    const uint4* row = static_cast<const uint4*>(cache) + token.first;
-    const void* scales = static_cast<const Vector<uint8_t, kScaleUnit>*>(cache) + token.second;
-#pragma unroll
-    for (int i = 0; i < kScaleWords; i += 4)
-      load<std::min(kScaleWords, 4)>(scales_ + i, scales, i / 4);
-#pragma unroll
-    for (int i = 0; i < kCodedChunks; ++i) load<kCodeWords>(codes_[i], row, 4 * i + quarter);
+  /// Starts on kCount rows from `first` on. Each lane from `first_lane` on names one in `own`.
+  template <int kCount, int kRows>
+  static __device__ __forceinline__ void gather(sm90::Rows<kRows>* chunks, int first,
+                                                const Heads& cache, Offsets own, int lane,
+                                                int first_lane) {
+    using attention::cuda::gather_rows;
+    constexpr int kCodeBytes = 16 * kCodeWords * kCodedChunks;
+    gather_rows<ceil_div(kCodeBytes, kLine), 1, kCount>(
+        chunks, first, {.data = cache.data, .width = kCodeBytes}, own.first, lane, first_lane);
     if constexpr (kFormat.coded < kFormat.width) {
-      load<4>(plain_, row + kPlainStart, 2 * quarter);
-      load<4>(plain_ + 4, row + kPlainStart, 2 * quarter + 1);
+      const uint32_t plain = own.first == kZeros ? kZeros : own.first + kPlainStart;
+      gather_rows<1, 1, kCount>(chunks + kCodedChunks, first, cache, plain, lane, first_lane);
+    }
+    if (lane / kCount * kCount != first_lane) return;
+    const auto* scales = static_cast<const uint2*>(cache.data) + own.second;
+#pragma unroll
+    for (int i = 0; i < kScaleWords / 2; ++i) {
+      uint4& piece = chunks[kScaleChunk].piece(first + lane % kCount, i / 2);
+      gather_pair((&reinterpret_cast<uint2&>(piece))[i % 2], scales + i, own.first == kZeros);
     }
   }
 
+  /// By the whole warp, for eight rows.
   template <int kRows>
-  __device__ __forceinline__ void store(sm90::Rows<kRows>* chunks, int row) const {
-    const auto put = [&](int chunk, const uint32_t(&x)[8]) {
-      chunks[chunk].piece(row, 2 * quarter_) = {x[0], x[1], x[2], x[3]};
-      chunks[chunk].piece(row, 2 * quarter_ + 1) = {x[4], x[5], x[6], x[7]};
-    };
+  static __device__ __forceinline__ void decode(sm90::Rows<kRows>* chunks, int row, int quarter) {
+    Scales scales;
+    Codes codes[kCodedChunks];
+#pragma unroll
+    for (int i = 0; i < kScaleWords; i += 4) {
+      using Four = Vector<uint32_t, std::min(kScaleWords, 4)>;
+      const auto four = reinterpret_cast<const Four&>(chunks[kScaleChunk].piece(row, i / 4));
+#pragma unroll
+      for (int j = 0; j < std::min(kScaleWords, 4); ++j) scales[i + j] = four.at[j];
+    }
+#pragma unroll
+    for (int i = 0; i < kCodedChunks; ++i) {
+      const int byte = (4 * i + quarter) * sizeof(Codes);
+      const uint4& piece = chunks[4 * i * sizeof(Codes) / kLine].piece(row, byte % kLine / 16);
+      codes[i] = reinterpret_cast<const Codes*>(&piece)[byte % 16 / sizeof(Codes)];
+    }
+    __syncwarp();
 #pragma unroll
     for (int chunk = 0; chunk < kCodedChunks; ++chunk) {
-      const float scale = scale_of(chunk);
-      uint32_t pairs[8];
+      const float scale = scale_of(scales, chunk, quarter);
+      uint32_t x[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const Pair x = from_e4m3_pair(four_codes(chunk, i / 2) >> i % 2 * 16);
-        pairs[i] = pack<bf16>(x.low * scale, x.high * scale);
+      for (int i = 0; i < 8; i += 2) {
+        const uint2 halves = attention::cuda::widen_codes(four_codes(codes[chunk], i / 2));
+        const float2 low = unpack<fp16>(halves.x), high = unpack<fp16>(halves.y);
+        x[i] = pack<bf16>(low.x * scale, low.y * scale);
+        x[i + 1] = pack<bf16>(high.x * scale, high.y * scale);
       }
-      put(chunk, pairs);
+      chunks[chunk].piece(row, 2 * quarter) = {x[0], x[1], x[2], x[3]};
+      chunks[chunk].piece(row, 2 * quarter + 1) = {x[4], x[5], x[6], x[7]};
     }
-    if constexpr (kFormat.coded < kFormat.width) put(kCodedChunks, plain_);
   }
 
  private:
@@ -59,43 +82,42 @@ class Quarter {
   static constexpr int kCodeWords = kFormat.is_fp4() ? 2 : 4;
   static constexpr int kPlainStart = kFormat.row_bytes() / 16 - 8;
   static constexpr int kScaleWords = kFormat.scale_bytes / 4;
+  static constexpr int kScaleChunk = 4;  ///< the first that no codes land in
 
-  /// The `nth` run of kWords.
-  template <int kWords>
-  static __device__ __forceinline__ void load(uint32_t* to, const void* from, int nth) {
-    using Words = std::conditional_t<kWords == 4, uint4, uint2>;
-    const auto words =
-        std::bit_cast<Vector<uint32_t, kWords>>(__ldca(static_cast<const Words*>(from) + nth));
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) to[i] = words.at[i];
+  using Scales = uint32_t[kScaleWords];
+  using Codes = Vector<uint32_t, kCodeWords>;  ///< a lane's, of 64 columns
+
+  /// As sm90::gather, for eight bytes.
+  static __device__ __forceinline__ void gather_pair(uint2& to, const uint2* from, bool zeros) {
+    static_assert(sizeof(to) == kScaleUnit);
+    asm volatile(
+        "{.reg .pred z; setp.ne.b32 z, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, z;}" ::"r"(
+            sm90::shared_address(&to)),
+        "l"(from), "r"(int{zeros})
+        : "memory");
   }
 
-  __device__ __forceinline__ float scale_of(int chunk) const {
+  static __device__ __forceinline__ float scale_of(const Scales& scales, int chunk, int quarter) {
     constexpr int kBlock = kFormat.block;
     const int first = 64 * chunk / kBlock;
     if constexpr (kFormat.scale == Format::Scale::kFloatPowerOfTwo) {
-      return __uint_as_float(scales_[first]);
+      return __uint_as_float(scales[first]);
     } else {
-      const uint8_t byte = scales_[first / 4] >> (first % 4 + 16 * quarter_ / kBlock) * 8;
+      const uint8_t byte = scales[first / 4] >> (first % 4 + 16 * quarter / kBlock) * 8;
       return kCodeWords == 2 ? from_e4m3_pair(byte).low : from_e8m0(byte);
     }
   }
 
   /// As e4m3, which has every value of e2m1.
-  __device__ __forceinline__ uint32_t four_codes(int chunk, int nth) const {
+  static __device__ __forceinline__ uint32_t four_codes(const Codes& codes, int nth) {
     if constexpr (kCodeWords == 4) {
-      return codes_[chunk][nth];
+      return codes.at[nth];
     } else {
-      const uint32_t nibbles = codes_[chunk][nth / 2] >> nth % 2 * 16;
+      const uint32_t nibbles = codes.at[nth / 2] >> nth % 2 * 16;
       return __byte_perm(0x3C383000, 0x4C484440, nibbles & 0x7777) |
              __byte_perm(0x8000, 0, nibbles >> 3 & 0x1111);
     }
   }
-
-  int quarter_;
-  uint32_t scales_[kScaleWords] = {};
-  uint32_t codes_[kCodedChunks][kCodeWords] = {};
-  uint32_t plain_[8] = {};
 };
 
 }  // namespace dropforge::sparse::cuda

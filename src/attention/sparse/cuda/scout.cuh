@@ -4,6 +4,8 @@
 // of every tile's rows. A block of a cluster has its part of the tiles of each source.
 #pragma once
 
+#include <bit>
+
 #include "attention/cuda/loads.cuh"
 #include "attention/sparse/plan.h"
 #include "core/launch.cuh"
@@ -58,6 +60,7 @@ struct Batch {
 template <class C>
 class Scout {
  public:
+  static constexpr int kTiles = kWarpgroupSize / C::kKeys;  ///< of a batch
   static constexpr int kOwnRows = C::kKeys / 4;
 
   __device__ Scout(const Plan& plan, int warp, int lane)
@@ -72,13 +75,11 @@ class Scout {
     if (unit_ >= plan_.units) return {};
     for (const bool opens = source_ == 0 && tiles_.size() == 0;;) {
       if (tiles_.size() == 0) open_list();
-      const int tiles = min(tiles_.size(), kWarpgroupSize / C::kKeys);
-      const int tile = lane_ / kOwnRows;
-      const unsigned key =
-          (tiles_.begin + tile) * unsigned{C::kKeys} + warp_ * kOwnRows + lane_ % kOwnRows;
-      const int slot = tile < tiles && key < keys_.size() ? keys_.slot(key) : -1;
-      const Offsets offsets = slot < 0 ? Offsets{} : locate(slot);
+      const int tiles = min(tiles_.size(), kTiles);
+      const int slot = keys_.slot(own_key(), std::bit_cast<int64_t>(index_));
       tiles_.begin += tiles;
+      fetch_index();
+      const Offsets offsets = slot < 0 ? Offsets{} : locate(slot);
       const bool any = any_thread<kWarpgroupSize>(kBarrier, slot >= 0);
       const int source = source_;
       const bool closes = tiles_.size() == 0 && leave_list();
@@ -90,6 +91,20 @@ class Scout {
   static constexpr int kBarrier = 2;
 
   __device__ int thread() const { return warp_ * kWarpSize + lane_; }
+  __device__ int own_tile() const { return tiles_.begin + lane_ / kOwnRows; }
+  __device__ unsigned own_key() const {
+    return own_tile() * unsigned{C::kKeys} + warp_ * kOwnRows + lane_ % kOwnRows;
+  }
+
+  /// A batch ahead, since it queues behind the gathers. To extend its sign would be to wait for it,
+  /// and without that a negative index is still out of range.
+  __device__ __forceinline__ void fetch_index() {
+    index_ = {~0U, 0};
+    if (own_tile() >= tiles_.end || own_key() >= keys_.size()) return;
+    const auto* words = static_cast<const uint32_t*>(keys_.address(own_key()));
+    index_.x = __ldca(words);
+    if (keys_.has_wide_indices()) index_.y = __ldca(words + 1);
+  }
 
   __device__ __forceinline__ void open_list() {
     const Params& p = plan_.params;
@@ -99,6 +114,7 @@ class Scout {
     const int tiles = (keys_.size() + (C::kKeys - 1U)) / C::kKeys;
     const auto cut = [&](int part) { return tiles * part >> (__ffs(plan_.parts) - 1); };
     tiles_ = {cut(own_part(plan_)), cut(own_part(plan_) + 1)};
+    fetch_index();
 
     const unsigned key = tiles_.begin * unsigned{C::kKeys} + thread() * (kLine / sizeof(int32_t));
     if (key < keys_.size()) hint_l2(keys_.address(key));
@@ -123,26 +139,23 @@ class Scout {
     if (C::kLatent && s.k.format.bytes != 0) {
       const PackedToken token = s.k.token(at);
       const auto* start = static_cast<const uint8_t*>(s.k.heads.data);
-      hint(token.codes, s.k.format.row_bytes());
-      hint_l2(token.scales);
+      if constexpr (C::kDepth <= kTiles) {  // or the ring itself is far enough ahead
+        hint(token.codes, s.k.format.row_bytes());
+        if (s.k.format.scales_apart) hint_l2(token.scales);
+      }
       return {uint32_t(size_t(token.codes - start) / 16),
               uint32_t(size_t(token.scales - start) / kScaleUnit)};
     }
-    const Heads& second = second_half(s);
-    const Offsets offsets{pieces_before<C::kBytes>(s.k.heads, at, kv_head_),
-                          pieces_before<C::kBytes>(second, at, kv_head_)};
-    if (C::kLatent && plan_.hints) {
-      hint(static_cast<const uint4*>(s.k.heads.data) + offsets.first, 2 * s.k.heads.width);
-      if (second.width != 0) hint_l2(static_cast<const uint4*>(second.data) + offsets.second);
-    }
-    return offsets;
+    return {pieces_before<C::kBytes>(s.k.heads, at, kv_head_),
+            pieces_before<C::kBytes>(second_half(s), at, kv_head_)};
   }
 
-  /// For each line of a row of up to 1024 bytes.
+  /// For each line of a packed row.
   static __device__ __forceinline__ void hint(const void* row, int bytes) {
+    constexpr int kLongest = kFormats[0].bytes;
     const int skew = reinterpret_cast<uintptr_t>(row) % kLine;
 #pragma unroll
-    for (int i = 0; i <= 1024; i += kLine) {
+    for (int i = 0; i < kLongest + kLine; i += kLine) {
       if (i < skew + bytes) hint_l2(static_cast<const char*>(row) - skew + i);
     }
   }
@@ -155,6 +168,7 @@ class Scout {
   int kv_head_ = 0;
   KeyList keys_;
   Range tiles_;  ///< of those, which the block still has to look up
+  uint2 index_;  ///< of the thread's key in the next batch
 };
 
 }  // namespace dropforge::sparse::cuda

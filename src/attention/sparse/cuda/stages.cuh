@@ -1,13 +1,15 @@
 // How a warpgroup fills a ring of stages with chosen keys, and what it tells those who take them.
 //
-// Plain keys are gathered by cp.async, and packed ones are decoded on their way. A key that is
-// skipped becomes zeros, and its score is masked. Only this warpgroup reads indices and lengths.
+// Keys are gathered by cp.async, or decoded on their way if the stages are not of their format. One
+// that is skipped becomes zeros, and its score is masked. Only this warpgroup reads indices and
+// lengths. It leaves the proxy fence to whoever takes a stage by wgmma.
 #pragma once
 
 #include <type_traits>
 
 #include "attention/cuda/loads.cuh"
 #include "attention/cuda/softmax.cuh"
+#include "attention/sparse/cuda/coded.cuh"
 #include "attention/sparse/cuda/packed.cuh"
 #include "attention/sparse/cuda/scout.cuh"
 
@@ -66,77 +68,108 @@ class Filler {
   __device__ Filler(const Plan& plan, Shared& shared, int warp, int lane)
       : plan_(plan), shared_(shared), warp_(warp), lane_(lane) {}
 
-  /// Calls opened() once each unit's first stage is under way.
-  template <class Opened>
-  __device__ __forceinline__ void run(Opened opened) {
+  /// Calls open() for each unit. That may wait for the end of the one before, if there is one, and
+  /// so follows the unit's first stage. The next batch is looked up while keys are on their way.
+  template <class Open>
+  __device__ __forceinline__ void run(Open open) {
     Scout<C> scout(plan_, warp_, lane_);
-    for (Batch batch = scout.next(), next; batch.tiles > 0; batch = next) {
+    Batch batch{}, next;
 #pragma unroll 1
-      for (int tile = 0; tile < batch.tiles; ++tile, ++turn_) {
-        move(plan_.params.sources[batch.source], batch.key, tile * kOwnRows);
-        hand_over(batch, tile);
-        if (tile > 0) continue;
-        if (batch.opens) opened();
-        next = scout.next();
-      }
-    }
+    do {
+      const Source& s = plan_.params.sources[batch.source];
+      const bool decodes = C::kLatent && !kIsCoded<C> && s.k.format.bytes != 0;
+      int first = 0;
+#pragma unroll 1
+      do {
+        const Range tiles{first, min(first + kAtOnce, batch.tiles)};
+        const bool opens = batch.opens && first == 0;
+#pragma unroll 1
+        for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+          shared_.released.wait_lap_before(turn_ + tile);
+          gather(s, batch.key, tile);
+          if (!decodes) hand_over(batch, tile);
+        }
+        if (opens && turn_ == 0) open();
+        if (first == 0) next = scout.next();
+        if (decodes) decode(s.k.format, batch, tiles);
+        if (opens && turn_ > 0) open();
+      } while ((first += kAtOnce) < batch.tiles);
+      turn_ += batch.tiles;
+      batch = next;
+    } while (batch.tiles > 0);
   }
 
  private:
   static constexpr int kOwnRows = Scout<C>::kOwnRows;
+  /// A whole batch, if the ring has more than that.
+  static constexpr int kAtOnce = C::kDepth > Scout<C>::kTiles ? Scout<C>::kTiles : 1;
 
-  __device__ auto& stage() const { return shared_.stages[turn_ % C::kDepth]; }
+  __device__ auto& stage(int tile) const { return shared_.stages[(turn_ + tile) % C::kDepth]; }
 
-  /// Fills the warp's rows of the stage with the keys of the lanes from `first_lane` on.
-  __device__ __forceinline__ void move(const Source& s, Offsets key, int first_lane) const {
+  /// Calls use(decoder) if the format is packed, and returns whether it is.
+  static __device__ __forceinline__ bool with_decoder(const Format& format, auto use) {
+    if (!C::kLatent || format.bytes == 0) return false;
     if constexpr (C::kLatent && C::kSecondChunks > 0) {
-      if (s.k.format.bytes == 656) return decode<656>(s.k, key, first_lane);
+      use(Decoder<656>{});
     } else if constexpr (C::kLatent) {
-      if (s.k.format.bytes == 584) return decode<584>(s.k, key, first_lane);
-      if (s.k.format.bytes == 528) return decode<528>(s.k, key, first_lane);
-      if (s.k.format.bytes == 288) return decode<288>(s.k, key, first_lane);
+      format.bytes == 584   ? use(Decoder<584>{})
+      : format.bytes == 528 ? use(Decoder<528>{})
+                            : use(Decoder<288>{});
     }
+    return true;
+  }
+
+  /// Starts on the warp's rows of a tile.
+  __device__ __forceinline__ void gather(const Source& s, Offsets key, int tile) const {
     using attention::cuda::gather_rows;
-    const int row = warp_ * kOwnRows;
-    shared_.released.wait_lap_before(turn_);
-    gather_rows<C::kFirstChunks, C::kBytes, kOwnRows>(stage(), row, s.k.heads, key.first, lane_,
-                                                      first_lane);
-    if constexpr (C::kSecondChunks > 0) {
-      gather_rows<C::kSecondChunks, C::kBytes, kOwnRows>(
-          stage() + C::kFirstChunks, row, Scout<C>::second_half(s), key.second, lane_, first_lane);
+    const int row = warp_ * kOwnRows, first_lane = tile * kOwnRows;
+    if constexpr (kIsCoded<C>) {
+      stage(tile).gather(row, s.k.heads, key.first, lane_, first_lane);
+    } else {
+      const auto gather_packed = [&]<class D>(D) {
+        D::template gather<kOwnRows>(stage(tile), row, s.k.heads, key, lane_, first_lane);
+      };
+      if (with_decoder(s.k.format, gather_packed)) return;
+      gather_rows<C::kFirstChunks, C::kBytes, kOwnRows>(stage(tile), row, s.k.heads, key.first,
+                                                        lane_, first_lane);
+      if constexpr (C::kSecondChunks > 0) {
+        gather_rows<C::kSecondChunks, C::kBytes, kOwnRows>(stage(tile) + C::kFirstChunks, row,
+                                                           Scout<C>::second_half(s), key.second,
+                                                           lane_, first_lane);
+      }
     }
   }
 
-  /// Eight rows at a time. The first eight are loaded while the stage is still in use.
-  template <int kBytes>
-  __device__ __forceinline__ void decode(const Cache& cache, Offsets key, int first_lane) const {
+  __device__ __forceinline__ void decode(const Format& format, const Batch& batch,
+                                         Range tiles) const {
+    if constexpr (!kIsCoded<C>) {
+      sm90::commit_gathers();
+      sm90::await_gathers<0>();
+      __syncwarp();
 #pragma unroll 1
-    for (int i = 0; i < kOwnRows; i += 8) {
-      const int row = i + lane_ / 4;
-      const Offsets token{__shfl_sync(kAllLanes, key.first, first_lane + row),
-                          __shfl_sync(kAllLanes, key.second, first_lane + row)};
-      const Quarter<kBytes> quarter(cache.heads.data, token, lane_ % 4);
-      shared_.released.wait_lap_before(turn_);
-      quarter.store(stage(), warp_ * kOwnRows + row);
+      for (int i = tiles.begin * kOwnRows; i < tiles.end * kOwnRows; i += 8) {
+        const int tile = i / kOwnRows, row = warp_ * kOwnRows + i % kOwnRows + lane_ / 4;
+        with_decoder(format, [&]<class D>(D) { D::decode(stage(tile), row, lane_ % 4); });
+        if ((i + 8) % kOwnRows == 0) hand_over(batch, tile);
+      }
     }
-    sm90::publish_tiles();
   }
 
   __device__ __forceinline__ void hand_over(const Batch& batch, int tile) const {
     using OwnBits = std::conditional_t<kOwnRows == 16, uint16_t, uint8_t>;
     const OwnBits own = __ballot_sync(kAllLanes, batch.key.first != kZeros) >> tile * kOwnRows;
-    auto& label = shared_.labels[turn_ % C::kDepth];
+    auto& label = shared_.labels[(turn_ + tile) % C::kDepth];
     if (lane_ == 0) reinterpret_cast<OwnBits*>(&label.keys)[warp_] = own;
     if (lane_ == 0 && warp_ == 0) label.closes = batch.closes && tile + 1 == batch.tiles;
-    shared_.loaded.arrive(turn_);
-    shared_.loaded.arrive_after_gathers(turn_);
+    shared_.loaded.arrive(turn_ + tile);
+    shared_.loaded.arrive_after_gathers(turn_ + tile);
   }
 
   const Plan& plan_;
   Shared& shared_;
   int warp_;
   int lane_;
-  uint32_t turn_ = 0;
+  uint32_t turn_ = 0;  ///< of the batch's first tile
 };
 
 }  // namespace dropforge::sparse::cuda

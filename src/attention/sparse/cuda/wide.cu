@@ -90,6 +90,7 @@ class Consumer {
 #pragma unroll 1
     for (bool closed = false; !closed;) {
       const auto label = shared_.labels[twin_.await_stage()];
+      sm90::publish_tiles();
       closed = __any_sync(kAllLanes, label.closes);
       step(label.keys);
     }
@@ -133,14 +134,14 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
   await_previous_kernel();
 
   if (warp >= kAttendingWarps) {
-    sm90::give_up_registers<112>();
+    sm90::give_up_registers<120>();
     fill(plan, shared, warp - kAttendingWarps, lane);
     if (plan.parts > 1) C::Part::stand_by();
     return;
   }
   Consumer<C> consumer(plan, shared, threadIdx.x % kWarpgroupSize);
   if (warp < kAttendingWarps / 2) {
-    sm90::take_registers<216>();
+    sm90::take_registers<208>();
     for (int i = first_unit(plan); i < plan.units; i += plan.clusters) consumer.lead(i);
   } else {
     sm90::take_registers<176>();
