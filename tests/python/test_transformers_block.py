@@ -73,6 +73,18 @@ def test_a_model_is_switched_as_asked_and_back(device, family, calls):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+def test_by_default_they_are_switched_only_where_that_is_faster(device, calls):
+    model = build(device).bfloat16()
+    assert fused.enable(model)
+    model(torch.randint(VOCABULARY, (2, 9), device=device))
+    hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    assert calls == ({"mlp": 3, "rms_norm": 9} if hopper else {})
+    calls.clear()
+    assert fused.enable(model, mlps=False, norms=False)
+    model(torch.randint(VOCABULARY, (2, 9), device=device))
+    assert not calls
+
+
 def test_the_norms_of_gpt_oss(device, calls):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 8, "num_hidden_layers": 1}
     config = transformers.GptOssConfig(num_local_experts=4, rms_norm_eps=0.5, **sizes)

@@ -39,7 +39,11 @@ _log = logging.getLogger(__name__)
 
 
 def enable(
-    model: nn.Module, *, attention: bool | None = None, mlps: bool = False, norms: bool = False
+    model: nn.Module,
+    *,
+    attention: bool | None = None,
+    mlps: bool | None = None,
+    norms: bool | None = None,
 ) -> bool:
     """Switches a Qwen3-Next, Qwen3.5 or gpt-oss model over, and returns whether it did.
 
@@ -47,9 +51,8 @@ def enable(
     switches all but the experts. A call that needs gradients still runs transformers' own code.
 
     Args:
-        attention: Whether attention is switched too. By default it is on a Hopper card in 16 bits,
-            since elsewhere PyTorch's is faster.
-        mlps, norms: Whether dense MLPs and RMSNorms are. Their kernels have not run on a GPU yet.
+        attention, mlps, norms: Whether attention, dense MLPs and RMSNorms are switched too. By
+            default they are on a Hopper card in 16 bits, since elsewhere PyTorch is faster.
     """
     layers = [module for module in model.modules() if _name(module) in _LAYERS]
     blocks = [*filter(_experts.is_block, model.modules())]
@@ -104,10 +107,10 @@ def _restore(layer: nn.Module) -> None:
         setattr(layer, slot, stock)
 
 
-def _switch_part(module: nn.Module, wanted: bool) -> None:
+def _switch_part(module: nn.Module, wanted: bool | None) -> None:
     if _is_switched(module):
         _restore(module)
-    if wanted:
+    if _has_fast_kernels(module) if wanted is None else wanted:
         slot = _forward_slot(module)
         setattr(module, slot, partial(_forward_part, module, getattr(module, slot)))
 
@@ -116,7 +119,7 @@ def _switch_attention(model: nn.Module, wanted: bool | None) -> None:
     """Layers share their config with what makes their masks. One of them keeps its old value."""
     layers: list[Any] = [module for module in model.modules() if _name(module) in _ATTENTION_LAYERS]
     if wanted is None:
-        wanted = all(map(_has_fast_attention, layers))
+        wanted = all(map(_has_fast_kernels, layers))
     for layer in layers:
         config = layer.config
         if wanted and config._attn_implementation != register_attention():
@@ -128,7 +131,7 @@ def _switch_attention(model: nn.Module, wanted: bool | None) -> None:
             del layer._stock_attention
 
 
-def _has_fast_attention(layer: nn.Module) -> bool:
+def _has_fast_kernels(layer: nn.Module) -> bool:
     weights = [*layer.parameters()]
     return any(x.dtype in (torch.bfloat16, torch.float16) for x in weights) and all(
         x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0) for x in weights
