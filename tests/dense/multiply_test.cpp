@@ -32,6 +32,8 @@ TEST_P(Kernels, ACapChangesNoBit) {
            Spec{.m = 20, .n = 300, .k = 800, .out_dtype = kFp32, .gate = Activation::kSilu},
            Spec{.m = 300, .n = 64, .k = 1100, .out_dtype = kFp32, .alpha = 0.3F, .beta = 0.7F},
            Spec{.m = 120, .n = 250, .k = 1100, .out_dtype = kFp32, .sms = 4},
+           Spec{.m = 120, .n = 248, .k = 1100, .sms = 4},
+           Spec{.m = 300, .n = 64, .k = 1100},
            Spec{.m = 130, .n = 130, .k = 99, .a = Lie::kOdd, .out_dtype = kFp32},
        }) {
     const Product product(GetParam(), spec, Product::Values::kNormal);

@@ -181,6 +181,22 @@ def test_a_huge_value_of_no_weight_hides_no_small_ones(device, heads, place):
     assert_attended(out[0], attended(q[0], held[0], held[0, ..., :512])[0])
 
 
+def test_a_peak_that_creeps_up_over_keys_whose_scales_are_zero(device):
+    place = torch.arange(56320, device=device)
+    cache = torch.zeros(1, len(place), 1, 656, dtype=torch.uint8, device=device)
+    cache[..., :512] = 0x38  # 1.0
+    values = (place % 7040 < 64).float()
+    cache[0, :, 0, 512:528].view(torch.float32)[:] = values[:, None]
+    rotary = cache[0, :, 0, 528:].view(torch.bfloat16)
+    rotary[:, 0], rotary[:, 1] = place // 256, place % 256 / 256
+    q = torch.zeros(1, 1, 576, dtype=torch.bfloat16, device=device)
+    q[..., 512:514] = 1
+    peak = torch.empty(1, 1, device=device)
+    out = attend(q, Selection(cache, place[None, None]), scale=0.01, max_logits=peak)
+    wanted = (place.double() * 0.01 / 256).softmax(0) @ values.double()
+    assert_attended(out, wanted.expand_as(out))
+
+
 @pytest.mark.parametrize("size", [656, 584, 528])
 def test_a_nan_code_shows_only_where_it_is_chosen(device, size):
     cache, _ = packed(torch.randn(1, 2, WIDTHS[size], device=device), size)
@@ -190,6 +206,21 @@ def test_a_nan_code_shows_only_where_it_is_chosen(device, size):
     )
     assert out[0].isnan().all()
     assert out[1].isfinite().all()
+
+
+def test_runs_of_many_tokens_some_of_which_have_none(device):
+    """Enough for neighbours to share a block on Hopper. Slots that no token has hold NaN."""
+    q, k = randn(1600, 2, 64, device=device), randn(1, 300, 1, 64, device=device)
+    v = randn(1, 300, 1, 40, device=device)
+    k[:, 250:], v[:, 250:] = math.nan, math.nan
+    indices = some_slots(1600, 1, 2, among=7, device=device).long()
+    indices[100:150], indices[150:160], indices[-30:] = -1, 1 << 32, -1
+    ends = torch.randint(251, (1600,), device=device)
+    out = attend(q, Selection(k, indices, v, ends=ends, run=40))
+    slots = torch.arange(250, device=device)
+    seen = (slots // 40 == indices.mT).any(1) & (slots < ends[:, None])
+    scores = (q.double() @ k[0, :250, 0].double().T / 8).where(seen[:, None], -math.inf)
+    assert_attended(out, scores.softmax(-1).nan_to_num() @ v[0, :250, 0].double())
 
 
 @pytest.mark.parametrize("run", [2, 3, 64, 100, 1 << 28])

@@ -63,8 +63,10 @@ class CodedSlices {
       weights[i] *= scale(stage, i);
       tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], fabsf(weights[i]));
     }
-    const float2 before{units_[0] * factors.x, units_[1] * factors.y};
-    const float2 inverses{choose_unit(0, before.x, tops[0]), choose_unit(1, before.y, tops[1])};
+    const float2 before{unit(0) * factors.x, unit(1) * factors.y};
+    tops_[0] = fmaxf(tops_[0] * factors.x, lane_max<1, 4>(tops[0]));
+    tops_[1] = fmaxf(tops_[1] * factors.y, lane_max<1, 4>(tops[1]));
+    const float2 inverses{inverse_of(unit(0)), inverse_of(unit(1))};
     attention::cuda::scale_rows(weights, inverses);
     codes_.add_values(weights, {before.x * inverses.x, before.y * inverses.y},
                       stage.codes + member_, 0);
@@ -72,7 +74,7 @@ class CodedSlices {
 
   template <int kHalf>
   __device__ __forceinline__ void spill(float* row) const {
-    codes_.spill<kHalf>(row + member_ * kBlock, units_[kHalf]);
+    codes_.spill<kHalf>(row + member_ * kBlock, unit(kHalf));
   }
 
  private:
@@ -100,19 +102,20 @@ class CodedSlices {
   }
 
   /// Scales may be far outside float16. So a row counts its weights and sums in a power of two that
-  /// puts its largest weight so far at about 2^14. Returns the inverse of that.
-  __device__ __forceinline__ float choose_unit(int row, float before, float top) {
-    const float unit = fmaxf(fmaxf(lane_max<1, 4>(top) * 0x1p-14F, before), 0x1p-126F);
-    const uint32_t exponent = __float_as_uint(unit) & 0x7F800000;
-    units_[row] = __uint_as_float(exponent);
-    return __uint_as_float(0x7F000000 - exponent);
+  /// puts its largest weight so far at about 2^14.
+  __device__ float unit(int row) const {
+    return __uint_as_float(__float_as_uint(fmaxf(tops_[row] * 0x1p-14F, 0x1p-126F)) & 0x7F800000);
+  }
+
+  static __device__ float inverse_of(float power_of_two) {
+    return __uint_as_float(0x7F000000 - __float_as_uint(power_of_two));
   }
 
   attention::cuda::Slices<bf16, true, kBlock, kBlock, 1> codes_;
   attention::cuda::Slices<bf16, false, kRotary, kRotary, CodedStage::kBlocks> rotary_;
   int member_;
   int lane_;
-  float units_[2] = {};
+  float tops_[2] = {};  ///< the largest weight times scale of each row
 };
 
 struct CodedConfig : attention::cuda::TeamConfig<bf16, CodedStage::kFormat.width,
