@@ -64,7 +64,8 @@ __device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shar
   // Rows that only one block reads need not stay in the L2.
   const auto reuse =
       args.plan.schedule.grid.right == 1 ? sm90::Reuse::kNever : sm90::Reuse::kLikely;
-  shared.signals.loaded.arrive_expecting(turn, sizeof(stage));
+  shared.signals.loaded.arrive_expecting(
+      turn, sizeof(stage.left) + Stage<kWidth>::kRightSlabs * args.right.box_rows * kStepBytes);
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
     sm90::load_tile(stage.left[i], args.left.slab(corner.left, i, step), barrier, reuse);

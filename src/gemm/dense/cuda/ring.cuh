@@ -32,6 +32,7 @@ struct Source {
   bool gated;
   bool transposed;
   int step_columns;
+  int box_rows;
 
   static Source of(const Matrix& m, const Matrix* gate, int box_rows) {
     const bool transposed = !has_aligned_rows(m);
@@ -42,7 +43,8 @@ struct Source {
     return {{gate != nullptr ? map(*gate) : own, own},
             gate != nullptr,
             transposed,
-            kStepBytes / dtype_size(m.dtype)};
+            kStepBytes / dtype_size(m.dtype),
+            box_rows};
   }
 
   /// Slab `i` of a tile that starts at `first_row`.
@@ -64,9 +66,13 @@ struct Arguments {
     const Params& p = launch.p;
     const Plan& plan = launch.plan;
     const Matrix* gate = p.gated ? &p.gate : nullptr;
-    const int right_rows = std::min(plan.width, kSlabRows);
+    const Matrix& right = plan.swapped ? p.a : p.b;
+    int right_rows = std::min(plan.width, kSlabRows);
+    // TMA is slow to fill in rows that do not exist, and what they hold reaches no stored result.
+    if (plan.path == Path::kNarrow && has_aligned_rows(right))
+      right_rows = std::min(right_rows, right.rows);
     return {plan.swapped ? Source::of(p.b, gate, kSlabRows) : Source::of(p.a, nullptr, kSlabRows),
-            plan.swapped ? Source::of(p.a, nullptr, right_rows) : Source::of(p.b, gate, right_rows),
+            Source::of(right, plan.swapped ? nullptr : gate, right_rows),
             plan.path == Path::kWide && plan.stores_pieces ? map_rows(p.out) : sm90::TileMap{}, p,
             plan};
   }
