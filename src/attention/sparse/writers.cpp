@@ -15,7 +15,8 @@ void append(const Tensor& x, const Tensor& slots, const Tensor& cache, Stream st
   work.x = check_matrix(check, "x", x, x.shape[0], work.cache.width());
   work.slots = check_integers(check, "slots", slots, {}, {x.shape[0]});
   work.rows = work.x.rows;
-  work.columns = work.cache.width() / Append::kRun;
+  work.columns =
+      ceil_div(work.cache.width(), Append::kRun * Append::kMostItems) * Append::kMostItems;
   run_items(work, x.device, stream);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -11,9 +12,11 @@
 
 namespace dropforge::sparse {
 
-/// An item is kRun columns of a token. Each finds its block's scale for itself.
+/// An item is kRun columns of a token. A row is filled up to a multiple of kMostItems, so that on a
+/// card the items of a block are an aligned group of lanes.
 struct Append {
   static constexpr int kRun = 16;
+  static constexpr int kMostItems = 8;  ///< of a block
 
   int rows = 0;
   int columns = 0;
@@ -23,36 +26,88 @@ struct Append {
 
   template <class Real>
   DROPFORGE_HOST_DEVICE void run(int row, int item) const {
+    const Format& format = cache.format;
+    const int first = item * kRun;
+    if (first >= format.width) return;
+    const Values values = load(row, first);
     const Place at = cache.place(slots.at(-1, row));
     if (at.outer == kNoPage) return;
-    const Format& format = cache.format;
     const auto [codes, scales, plain] = cache.token(at);
-    const auto value = [&](int column) { return x.value({0, row}, column); };
-    const int first = item * kRun;
     if (first >= format.coded) {
-      for (int i = first; i < first + kRun; ++i) plain[i - format.coded] = to_bfloat16(value(i));
-      return;
+      return store<16>(plain + (first - format.coded), values,
+                       [](Pair pair) { return to_16_bits(pair, DType::kBFloat16); });
     }
 
-    const int block = first / format.block;
-    std::uint32_t largest = 0;
-    for (int i = 0; i < format.block; ++i) {
-      largest = std::max(largest, magnitude_bits(value(block * format.block + i)));
-    }
-    const float scale = scale_for(std::bit_cast<float>(largest));
-    if (first % format.block == 0) store(scale, scales, block);
-    for (int i = first; i < first + kRun; i += 2) {
-      const float low = value(i) / scale, high = value(i + 1) / scale;
-      if (format.is_fp4()) {
-        codes[i / 2] = to_e2m1(low) | to_e2m1(high) << 4;
-      } else {
-        codes[i] = to_e4m3(low);
-        codes[i + 1] = to_e4m3(high);
-      }
+    const float scale = scale_for(std::bit_cast<float>(largest_of_block(row, first, values)));
+    if (first % format.block == 0) store_scale(scale, scales, first / format.block);
+    if (format.is_fp4()) {
+      store<4>(codes + first / 2, values, [&](Pair pair) {
+        return to_e2m1(pair.low / scale) | to_e2m1(pair.high / scale) << 4;
+      });
+    } else {
+      store<8>(codes + first, values, [&](Pair pair) {
+        return to_e4m3_pair({pair.low / scale, pair.high / scale});
+      });
     }
   }
 
  private:
+  using Values = std::array<float, kRun>;
+
+  /// With one choice of dtype for all, so that their loads go out together.
+  [[nodiscard]] DROPFORGE_HOST_DEVICE Values load(int row, int first) const {
+    Values values;
+    if (dtype_size(x.dtype) == 2) {
+      std::array<std::uint16_t, kRun> bits;
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kRun; ++i)
+        bits[i] = static_cast<const std::uint16_t*>(x.data)[x.index({0, row}, first + i)];
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kRun; ++i) values[i] = from_16_bits(bits[i], x.dtype).low;
+    } else {
+      DROPFORGE_UNROLL
+      for (int i = 0; i < kRun; ++i) values[i] = x.value({0, row}, first + i);
+    }
+    return values;
+  }
+
+  /// As bits, in which a NaN is the largest.
+  static DROPFORGE_HOST_DEVICE std::uint32_t largest_of(const Values& values) {
+    std::uint32_t largest = 0;
+    DROPFORGE_UNROLL
+    for (const float value : values) largest = std::max(largest, magnitude_bits(value));
+    return largest;
+  }
+
+  [[nodiscard]] DROPFORGE_HOST_DEVICE std::uint32_t largest_of_block([[maybe_unused]] int row,
+                                                                     [[maybe_unused]] int first,
+                                                                     const Values& own) const {
+    const int block = cache.format.block;
+    std::uint32_t largest = largest_of(own);
+#ifdef __CUDA_ARCH__
+    const int lanes = block / kRun;
+    const unsigned group = ((1U << lanes) - 1) << (threadIdx.x % 32 & -lanes);
+    for (int bit = 1; bit < lanes; bit *= 2)
+      largest = max(largest, __shfl_xor_sync(group, largest, bit));
+#else
+    for (int i = kRun; i < block; i += kRun)
+      largest = std::max(largest, largest_of(load(row, first ^ i)));
+#endif
+    return largest;
+  }
+
+  /// In words, which a page's alignment allows. encode(pair) gives kBits for each value.
+  template <int kBits, class Encode>
+  static DROPFORGE_HOST_DEVICE void store(void* to, const Values& values, Encode encode) {
+    std::array<std::uint32_t, kRun * kBits / 32> words{};
+    DROPFORGE_UNROLL
+    for (int i = 0; i < kRun; i += 2)
+      words[i * kBits / 32] |= std::uint32_t(encode(Pair{values[i], values[i + 1]}))
+                               << i * kBits % 32;
+    DROPFORGE_UNROLL
+    for (std::size_t i = 0; i < words.size(); ++i) static_cast<std::uint32_t*>(to)[i] = words[i];
+  }
+
   /// NaN for a block that is not all finite, so that it reads back as such.
   [[nodiscard]] DROPFORGE_HOST_DEVICE float scale_for(float largest) const {
     if (magnitude_bits(largest) >= kInfinityBits) return kNan;
@@ -66,7 +121,7 @@ struct Append {
     return std::bit_cast<float>((bits + 0x7FFFFF) & kInfinityBits);
   }
 
-  DROPFORGE_HOST_DEVICE void store(float scale, std::uint8_t* scales, int block) const {
+  DROPFORGE_HOST_DEVICE void store_scale(float scale, std::uint8_t* scales, int block) const {
     const Format& format = cache.format;
     if (format.is_fp4()) {
       scales[block] = to_e4m3(scale);
