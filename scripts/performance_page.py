@@ -23,7 +23,7 @@ STAGES = {
     "graph": "Decode step in a CUDA graph, batch {batch} after {tokens} tokens",
 }
 NOISE = 1.02
-TABLED = {"target", "model"}  # the tags of workloads that get a row each
+TABLED = {"target", "model", "capped"}  # the tags of workloads that get a row each
 
 INTRODUCTION = """\
 # Performance
@@ -67,12 +67,18 @@ Attention rows are bf16, with pages in a seeded random order. `h32-8` is 32 quer
 256 to 4096, and `rising` ones 256 to 16384 in equal steps. Targets have pages of 16, or 64 for MLA.
 cuDNN gets contiguous copies with heads before tokens, made beforehand, so its decode is unpaged.
 
-A peer with its own column ran live through the same timer, on the same kind of card: for GEMM in
-the same run, and otherwise in one of its own. Runs differ by about 2%. FlashInfer, and FLA's
-prefills, were timed without [the timer's pause](bench.md#the-time), which favours them on short
-rows. A recorded peer is the fastest figure known when the targets were set: measured on an H200 by
-this method, or published by its authors. The speed-up is over the fastest peer in the row. A time
-within 2% of its target meets it.
+Dense products are MxNxK in bf16, where `sms16` caps the call at 16 SMs. MLP rows are tokens x
+hidden x intermediate, and the row-wise ones rows x width. Sparse attention's keys are a seeded
+random choice, so neighbouring queries share few; its floor counts each chosen key once, which the
+L2's rate puts out of a prefill's reach.
+
+A peer with its own column ran live through the same timer, on the same kind of card: for GEMM,
+attention, the top-k and the row-wise operators in the same run, and otherwise in one of its own.
+Runs differ by about 2%. FlashInfer, and FLA's prefills, were timed without
+[the timer's pause](bench.md#the-time), which favours them on short rows. A recorded peer is the
+fastest figure known when the targets were set: measured on an H200 by this method, or published by
+its authors. The speed-up is over the fastest peer in the row. A time within 2% of its target meets
+it.
 """
 
 Json = dict[str, Any]
