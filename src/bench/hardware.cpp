@@ -51,11 +51,8 @@ Hardware describe_cpu() {
   const std::string basis = "bytes at the " + std::to_string(std::lround(bytes_per_us / 1e3)) +
                             " GB/s that this run read from memory. It leaves out arithmetic, which "
                             "bounds prefill on a CPU, and caches, which can beat it";
-  const int threads = omp_get_max_threads();
-  const std::string name =
-      processor_name() + ", " + std::to_string(threads) + (threads == 1 ? " thread" : " threads");
   constexpr double kCoreBytesPerUs = 128 * 6e3;  // two cache lines a clock, at 6 GHz
-  return {.name = name,
+  return {.name = cpu_name(),
           .ceilings = {.bytes_per_us = bytes_per_us, .basis = basis},
           .peaks = {.bytes_per_us = kCoreBytesPerUs * omp_get_num_procs()}};
 }
@@ -142,6 +139,12 @@ Hardware describe_card(int /*index*/) {
 #endif
 
 }  // namespace
+
+std::string cpu_name() {
+  const int threads = omp_get_max_threads();
+  return processor_name() + ", " + std::to_string(threads) +
+         (threads == 1 ? " thread" : " threads");
+}
 
 double Ceilings::floor_us(Cost cost) const {
   return launch_us + std::max(cost.bytes / bytes_per_us, cost.flop / flop_rate(cost));

@@ -60,6 +60,9 @@ struct Hardware {
   [[nodiscard]] Rotation rotation(Cost cost, double bank_bytes) const;
 };
 
+/// With the threads that the library uses.
+std::string cpu_name();
+
 /// Throws DeviceError, with the reason, if it is a card or an adapter that cannot be used.
 Hardware describe_hardware(Device device);
 

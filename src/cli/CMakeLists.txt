@@ -9,7 +9,8 @@ if(NOT CLI11_FOUND)
   FetchContent_MakeAvailable(cli11)
 endif()
 
-add_executable(dropforge_cli bench.cpp dataset.cpp main.cpp report.cpp validate.cpp wiki.cpp)
+add_executable(dropforge_cli bench.cpp dataset.cpp info.cpp main.cpp report.cpp validate.cpp
+                             wiki.cpp)
 dropforge_warnings(dropforge_cli)
 set_target_properties(dropforge_cli PROPERTIES OUTPUT_NAME dropforge RUNTIME_OUTPUT_DIRECTORY
                                                                      "${PROJECT_BINARY_DIR}")

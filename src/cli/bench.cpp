@@ -56,12 +56,10 @@ Device parse_device(const std::string& text) {
   throw std::invalid_argument("--device: expected auto, cpu, webgpu, cuda or cuda:N, got " + text);
 }
 
-/// A program that pip installed has its environment's Python beside it.
+fs::path own_path() { return fs::read_symlink("/proc/self/exe"); }
+
 bench::Launch launch_of(const BenchOptions& options, Device device) {
-  const fs::path program = fs::read_symlink("/proc/self/exe");
-  if (!options.python.empty()) return {program, options.python, device};
-  const fs::path beside = program.parent_path() / "python3";
-  return {program, fs::exists(beside) ? beside : "python3", device};
+  return {own_path(), choose_python(options.python), device};
 }
 
 bench::Choice choice_of(const BenchOptions& options, const bench::Config& config) {
@@ -240,6 +238,12 @@ int run_bench(const BenchOptions& options) {
 }
 
 }  // namespace
+
+std::string choose_python(const std::string& given) {
+  if (!given.empty()) return given;
+  const fs::path beside = own_path().parent_path() / "python3";
+  return fs::exists(beside) ? beside : "python3";
+}
 
 void add_bench_command(CLI::App& app, int& status) {
   const auto shared = std::make_shared<BenchOptions>();

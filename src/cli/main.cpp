@@ -9,6 +9,7 @@
 #include "bench/worker/callee.h"
 #include "cli/bench.h"
 #include "cli/dataset.h"
+#include "cli/info.h"
 #include "cli/report.h"
 #include "cli/wiki.h"
 
@@ -27,6 +28,7 @@ int run(int argc, char** argv) {
   int status = kAllWell;
   add_bench_command(app, status);
   add_dataset_commands(app, status);
+  add_info_command(app);
   add_report_command(app, status);
   add_wiki_command(app, status);
   try {

@@ -20,16 +20,23 @@ class Engine:
     name: str
     version: str
 
-    def is_switched_on(self) -> bool:
-        value = os.environ.get(SWITCH) or "0"
-        if value == "0":
-            return False
-        if value != "1":
-            return self.accepts(f"{SWITCH} must be 0 or 1, not {value!r}")
+    def is_wanted(self) -> bool:
+        return (os.environ.get(SWITCH) or "0") != "0"
+
+    def obstacle(self) -> str | None:
+        """What keeps a plugin that is wanted from loading."""
+        if (value := os.environ[SWITCH]) != "1":
+            return f"{SWITCH} must be 0 or 1, not {value!r}"
         installed = metadata.version(self.name)
         if installed.partition("+")[0] != self.version:
-            return self.accepts(f"it supports {self.name} {self.version}, not {installed}")
-        return True
+            return f"it supports {self.name} {self.version}, not {installed}"
+        return None
+
+    def is_switched_on(self) -> bool:
+        if not self.is_wanted():
+            return False
+        obstacle = self.obstacle()
+        return obstacle is None or self.accepts(obstacle)
 
     def accepts(self, obstacle: str | None) -> bool:
         """Whether there is no obstacle. Logs the outcome, once for all of a model's layers."""
