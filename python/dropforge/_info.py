@@ -10,6 +10,7 @@ import socket
 import sys
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 
 from dropforge.engines._plugin import SWITCH, Engine
 from dropforge.engines.sglang import SGLANG
@@ -88,6 +89,9 @@ def _part(probe: Callable[[], str]) -> dict[str, object]:
 
 
 def main(descriptor: int) -> None:
+    # `python -m` searches the current folder, whose files could pass for installed packages.
+    if sys.path[0] == str(Path.cwd()):
+        del sys.path[0]
     with socket.socket(fileno=descriptor) as program, program.makefile("rw") as lines:
         lines.readline()
         probes = _python, _transformers, _vllm, _sglang, _onnxruntime

@@ -92,6 +92,12 @@ def test_other_releases_are_named(tmp_path):
     assert "transformers 4.1.0 is not one of" in found["transformers"][1]
 
 
+def test_the_current_folder_is_no_part_of_the_installation(tmp_path, monkeypatch):
+    break_torch(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert parts()["python"][0]
+
+
 def test_a_python_without_the_package(tmp_path):
     (bare := tmp_path / "bare").write_text(f'#!/bin/sh\nexec {sys.executable} -I -S "$@"\n')
     bare.chmod(0o755)
