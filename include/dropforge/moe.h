@@ -36,6 +36,8 @@ struct RouteArgs {
   /// `weights` and `ids` then have one more column, which gets this weight and the id E.
   std::optional<float> shared_weight;
   std::optional<Tensor> is_padding;  ///< [T] bool. Such a token gets ids of -1 and weights of 0.
+  /// [T], of a floating dtype. Their sigmoids multiply `shared_weight`, as in Qwen3.5.
+  std::optional<Tensor> shared_logits;
 };
 
 /// The slots of `ids`, which are token * top-k + j, sorted by expert. Each expert's rise, and are

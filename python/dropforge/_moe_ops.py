@@ -11,6 +11,7 @@ _ROUTER = {
     "scale": "float",
     "shared_weight": "float?",
     "is_padding": "Tensor?",
+    "shared_logits": "Tensor?",
 }
 _ROUTE_ARGS = {"logits": "Tensor", "weights": "Tensor(a!)", "ids": "Tensor(b!)", **_ROUTER}
 _ALIGNMENT = {

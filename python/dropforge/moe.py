@@ -83,6 +83,7 @@ class Router(NamedTuple):
     scale: float = 1.0
     shared_weight: float | None = None
     is_padding: Tensor | None = None
+    shared_logits: Tensor | None = None
 
 
 class Experts(NamedTuple):
@@ -153,6 +154,7 @@ def route(
     scale: float = 1.0,
     shared_weight: float | None = None,
     is_padding: Tensor | None = None,
+    shared_logits: Tensor | None = None,
     blocks: Blocks | None = None,
 ) -> Routing:
     """Chooses `top_k` experts for each row of `logits`, [T, E], with E up to 1024.
@@ -167,6 +169,7 @@ def route(
         renormalize: Weights are divided by their sum, before `scale` multiplies them.
         shared_weight: Adds a last column with this weight and the id E.
         is_padding: [T] bool. Such a token gets ids of -1 and weights of 0.
+        shared_logits: [T]. Their sigmoids multiply `shared_weight`, as in Qwen3.5.
         blocks: Also does `align`, which for up to 16 tokens costs no further launch.
 
     Raises:
@@ -179,7 +182,7 @@ def route(
     ids = torch.empty_like(weights, dtype=torch.int32)
     args = (
         logits, weights, ids, score, bias, groups, top_groups, renormalize, scale, shared_weight,
-        is_padding,
+        is_padding, shared_logits,
     )  # fmt: skip
     if blocks is None:
         _moe_ops.route[_native.route(ids)](*args)

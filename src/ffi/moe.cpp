@@ -28,7 +28,8 @@ moe::RouteArgs read_router(Call& call, const Tensor& logits, const Tensor& weigh
           .renormalize = call.flag("renormalize"),
           .scale = call.real("scale"),
           .shared_weight = call.optional_real("shared_weight"),
-          .is_padding = call.optional_tensor("is_padding")};
+          .is_padding = call.optional_tensor("is_padding"),
+          .shared_logits = call.optional_tensor("shared_logits")};
 }
 
 moe::RouteArgs read_route_args(Call& call) {

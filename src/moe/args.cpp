@@ -88,6 +88,12 @@ RouteParams validate_route(const RouteArgs& args) {
     check.shape("bias", *args.bias, {}, {experts});
     p.bias = check_table(check, "bias", *args.bias, 1);
   }
+  if (args.shared_logits) {
+    if (shared == 0) check.fail("shared_weight", "a number, for shared_logits", "none");
+    check.floats("shared_logits", *args.shared_logits);
+    check.shape("shared_logits", *args.shared_logits, {}, {tokens});
+    p.shared_logits = check_table(check, "shared_logits", *args.shared_logits, 1);
+  }
   if (args.is_padding) p.is_padding = check.flags("is_padding", *args.is_padding, tokens);
   return p;
 }

@@ -33,6 +33,7 @@ struct Table {
 struct RouteParams {
   Table logits;
   Table bias;
+  Table shared_logits;
   Table weights;
   Table ids;
   Indices is_padding;

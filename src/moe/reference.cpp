@@ -85,7 +85,10 @@ void route_token(const RouteParams& p, int t) {
   for (int j = 0; j < p.top_k; ++j) {
     write(j, chosen[j], scores[chosen[j]] / (p.renormalize ? sum : 1) * p.scale);
   }
-  if (p.top_k < p.ids.columns) write(p.top_k, experts, p.shared_weight);
+  if (p.top_k == p.ids.columns) return;
+  const double logit =
+      p.shared_logits.data == nullptr ? kInfinity : value_at(p.shared_logits, 0, t);
+  write(p.top_k, experts, p.shared_weight / (1 + std::exp(-logit)));
 }
 
 }  // namespace

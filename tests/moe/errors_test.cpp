@@ -73,6 +73,13 @@ TEST_P(Refusals, Route) {
        {"bias: expected device", [](Call& c) { c.args.bias->device = Device::cuda(9); }},
        {"scale: expected a finite number", [](Call& c) { c.args.scale = INFINITY; }},
        {"shared_weight: expected a finite", [](Call& c) { c.args.shared_weight = NAN; }},
+       {"shared_weight: expected a number, for shared_logits",
+        [](Call& c) { c.args.shared_logits = c.args.bias; }},
+       {"shared_logits: expected shape [3], got [8]",
+        [](Call& c) {
+          c.args.shared_weight = 1;
+          c.args.shared_logits = c.args.bias;
+        }},
        {"is_padding: expected shape [3]", [](Call& c) { c.args.is_padding->shape[0] = 2; }},
        {"experts: expected 8 to 1025, got 7", [](Call& c) { c.out.experts = 7; }},
        {"block_size: expected 1 to", [](Call& c) { c.out.block_size = 0; }}});

@@ -24,6 +24,7 @@ struct Case {
   DType bias_dtype = DType::kFloat32;
   Ints is_padding = {};
   int block_size = 0;  ///< to align too
+  Floats shared_logits = {};
 };
 
 struct Chosen {
@@ -40,6 +41,7 @@ Chosen route(Target target, const Case& c, View view = View::kDense) {
   args.weights = scene.add(DType::kFloat32, {tokens, c.top_k + shared});
   args.ids = scene.add(DType::kInt32, {tokens, c.top_k + shared});
   if (!c.bias.empty()) args.bias = scene.add(c.bias_dtype, {c.experts}, c.bias);
+  if (!c.shared_logits.empty()) args.shared_logits = scene.add(c.dtype, {tokens}, c.shared_logits);
   if (!c.is_padding.empty()) {
     args.is_padding = scene.add_integers(DType::kBool, {tokens}, c.is_padding);
   }
@@ -79,6 +81,9 @@ TEST_P(Route, WorkedExamples) {
   expect_chosen(
       route(GetParam(), {4, 2, logits, {}, {.renormalize = true, .scale = 7, .shared_weight = 2}}),
       {{1, 3, 4}, {4, 3, 2}});
+  Case gated{4, 1, logits, {}, {.shared_weight = 2}};
+  gated.shared_logits = {std::log(3)};
+  expect_chosen(route(GetParam(), gated), {{1, 4}, {0.4, 1.5}});
   expect_chosen(route(GetParam(), {4, 2, logits, {1, 0, 0, 0}, {.score = Score::kSigmoid}}),
                 {{0, 1}, {0.5, 0.8}});
   expect_chosen(route(GetParam(), {4, 1, logits, {}, {.score = Score::kSqrtSoftplus}}),
@@ -185,6 +190,7 @@ TEST_P(Route, RandomCallsAgreeWithDenseOnesOnTheCpu) {
                  .renormalize = random.one_in(2),
                  .scale = random.uniform(0.5F, 3)};
     if (random.one_in(3)) c.options.shared_weight = 0.4F;
+    if (c.options.shared_weight && trial % 2 == 0) c.shared_logits = normals(random, tokens, 3);
     if (random.one_in(2)) c.bias = normals(random, c.experts, 0.3);
     c.dtype = random.pick({DType::kFloat32, DType::kBFloat16, DType::kFloat16});
     c.bias_dtype = random.pick({DType::kFloat32, DType::kBFloat16, DType::kFloat16});

@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstring>
 
+#include "core/activate.h"
 #include "core/activations.cuh"
 #include "core/elements.cuh"
 #include "core/launch.cuh"
@@ -71,10 +72,14 @@ class Router {
   /// Lane j gets column j, and writes it. Lanes past the last get kNoExpert.
   __device__ __forceinline__ int run() {
     const bool is_padding = p_.is_padding.at(token_, 0) != 0;
+    const Table& gates = p_.shared_logits;
+    const uint32_t gate =
+        gates.data == nullptr ? 0 : load_bits(gates.data, gates.dtype, gates.index(0, token_));
     rank_experts();
     Choice choice = weigh(choose(p_.groups == 1 || is_in_a_top_group()));
     if (lane_ >= p_.ids.columns) return kNoExpert;
-    if (lane_ == p_.top_k) choice = {p_.logits.columns, p_.shared_weight};
+    const float share = gates.data == nullptr ? 1.0F : logistic(widen(gate, gates.dtype));
+    if (lane_ == p_.top_k) choice = {p_.logits.columns, p_.shared_weight * share};
     if (is_padding) choice = {kNoExpert, 0.0F};
     p_.ids.at<int>(token_, lane_) = choice.id;
     p_.weights.at<float>(token_, lane_) = choice.weight;
