@@ -25,14 +25,19 @@ def _inference():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the calls of each operator."""
+    """Counts the calls of each operator. A gated product counts as "mlp"."""
     seen = Counter()
 
     def watch(module, name):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, **k: seen.update([name]) or function(*a, **k))
 
-    watch(dense, "mlp"), watch(rowwise, "activate"), watch(rowwise, "rms_norm")
+    def multiply(*args, stock=dense.multiply, **kwargs):
+        seen.update(["mlp"] if "gate" in kwargs else [])
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(dense, "multiply", multiply)
+    watch(rowwise, "activate"), watch(rowwise, "rms_norm")
     return seen
 
 

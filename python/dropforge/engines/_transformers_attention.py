@@ -18,8 +18,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils.import_utils import is_tracing
 
 from dropforge import attention
+from dropforge.engines._transformers_modules import DTYPES
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The tensors that a layer passes on, and that are either read here or mean nothing to attention.
 _KNOWN_TENSORS = {
     *("s_aux", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
@@ -238,7 +238,7 @@ def _unsupported(
         return "its attention_mask is not for its keys"
     if offsets is None and kwargs.get("cu_seq_lens_q") is not None:
         return "its attention has cu_seq_lens_q with several rows, padding or cached keys"
-    if q.dtype not in _DTYPES or not q.dtype == k.dtype == v.dtype:
+    if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype:
         return f"its attention is in {q.dtype}, {k.dtype} and {v.dtype}"
     if not (q.is_cuda or q.is_cpu):
         return f"its attention is on the {q.device.type} device"

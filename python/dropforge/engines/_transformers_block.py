@@ -1,4 +1,4 @@
-"""The RMSNorms and dense MLPs of transformers' gpt-oss, Qwen3-Next and Qwen3.5."""
+"""The RMSNorms, dense MLPs and decoder layers of transformers' gpt-oss, Qwen3-Next and Qwen3.5."""
 
 from typing import Any
 
@@ -6,18 +6,24 @@ import torch
 from torch import Tensor, nn
 
 from dropforge import dense, rowwise
-from dropforge.engines._transformers_experts import class_name, has_hooks
-
-_MODELS = "transformers.models."
-_QWENS = (
-    _MODELS + "qwen3_5.modeling_qwen3_5.Qwen3_5",
-    _MODELS + "qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5Moe",
-    _MODELS + "qwen3_next.modeling_qwen3_next.Qwen3Next",
+from dropforge.engines._transformers_modules import (
+    GPT_OSS,
+    NEEDS_GRADIENTS,
+    QWENS,
+    bare_weights,
+    class_name,
+    has_hooks,
+    is_plain,
+    needs_gradients,
+    product,
+    unsupported_tensor,
 )
-_MLPS = {f"{family}MLP" for family in _QWENS}
+
+_DECODERS = {f"{family}DecoderLayer" for family in QWENS}
+_MLPS = {f"{family}MLP" for family in QWENS}
 # Each norm's name for its epsilon, and what it adds to its weight.
-_NORMS = {f"{family}RMSNorm": ("eps", 1.0) for family in _QWENS} | {
-    _MODELS + "gpt_oss.modeling_gpt_oss.GptOssRMSNorm": ("variance_epsilon", 0.0)
+_NORMS = {f"{family}RMSNorm": ("eps", 1.0) for family in QWENS} | {
+    f"{GPT_OSS}RMSNorm": ("variance_epsilon", 0.0)
 }
 _ACTIVATIONS: dict[str, rowwise.Activation] = {
     "torch.nn.modules.activation.SiLU": "silu",
@@ -28,7 +34,6 @@ _ACTIVATIONS: dict[str, rowwise.Activation] = {
     "transformers.activations.GELUTanh": "gelu_tanh",
     "transformers.activations.NewGELUActivation": "gelu_tanh",
 }
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -39,49 +44,72 @@ def is_mlp(module: nn.Module) -> bool:
     return class_name(module) in _MLPS
 
 
+def is_decoder(module: nn.Module) -> bool:
+    return class_name(module) in _DECODERS
+
+
 def unsupported_call(module: Any, x: Tensor) -> str | None:
-    if torch.is_grad_enabled() and any(y.requires_grad for y in (x, *module.parameters())):
-        return "it needs gradients; for inference, use torch.no_grad()"
-    if x.dtype not in _DTYPES or not (x.is_cuda or x.is_cpu):
-        return f"it is in {x.dtype} on the {x.device.type} device"
+    if needs_gradients(module, x):
+        return NEEDS_GRADIENTS
+    if reason := unsupported_tensor(x):
+        return reason
     if is_norm(module):
-        return (
-            None if _is_plain(module.weight) else "its norm's weight is no plain tensor of floats"
-        )
+        return None if is_plain(module.weight) else "its norm's weight is no plain tensor of floats"
     if class_name(module.act_fn) not in _ACTIVATIONS:
         return f"its MLP's activation is a {type(module.act_fn).__name__}"
     return "its MLP's activation has a hook" if has_hooks(module.act_fn) else None
 
 
-def forward(module: Any, x: Tensor) -> Tensor:
-    if not is_norm(module):
-        return _mlp(module, x)
-    eps, offset = _NORMS[class_name(module)]
-    return rowwise.rms_norm(x, module.weight, eps=getattr(module, eps), weight_offset=offset)
+def is_bare_norm(module: Any) -> bool:
+    """Whether `normalise` may stand in for calling it."""
+    return (
+        is_norm(module)
+        and is_plain(module.weight)
+        and not (has_hooks(module) or "_hf_hook" in module.__dict__)
+    )
 
 
-def _mlp(mlp: Any, x: Tensor) -> Tensor:
+def normalise(norm: Any, x: Tensor, **options: Any) -> Tensor:
+    eps, offset = _NORMS[class_name(norm)]
+    return rowwise.rms_norm(x, norm.weight, eps=getattr(norm, eps), weight_offset=offset, **options)
+
+
+def feed_forward(mlp: Any, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    """The MLP's result, or the contiguous `onto` with that added in place."""
     activation = _ACTIVATIONS[class_name(mlp.act_fn)]
     gate, up, down = projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if torch.is_autocast_enabled(x.device.type) or not all(_is_bare(p, x) for p in projections):
-        # Adapters, quantised weights and hooks keep their own products.
-        result: Tensor = down(rowwise.activate(gate(x), up(x), activation=activation))
-        return result
+    weights = bare_weights(x, *projections)
+    if weights is None:  # Adapters, quantised weights and hooks keep their own products.
+        out: Tensor = down(rowwise.activate(gate(x), up(x), activation=activation))
+        return out if onto is None else onto.add_(out)
     rows = x.reshape(-1, x.shape[-1])
-    out = dense.mlp(rows, gate.weight, up.weight, down.weight, activation=activation)
+    between = dense.multiply(rows, weights[1], gate=weights[0], activation=activation)
+    out = product(between, weights[2], None if onto is None else onto.view(rows.shape))
     return out.view(*x.shape[:-1], down.out_features)
 
 
-def _is_plain(weight: Tensor) -> bool:
-    return type(weight) in (nn.Parameter, Tensor) and weight.dtype in _DTYPES
+def can_fuse_sums(decoder: Any, x: Tensor) -> bool:
+    """A compiler finds these fusions itself, and a hook may expect transformers' own arguments."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_autocast_enabled(x.device.type)
+        or needs_gradients(decoder, x)
+        or unsupported_tensor(x)
+        or any(map(has_hooks, decoder._modules.values()))
+    ) and is_bare_norm(decoder.post_attention_layernorm)
 
 
-def _is_bare(projection: Any, x: Tensor) -> bool:
-    """Whether calling it would only multiply by its weight. accelerate replaces `forward`."""
-    return (
-        type(projection) is nn.Linear
-        and projection.bias is None
-        and _is_plain(projection.weight)
-        and projection.weight.dtype == x.dtype
-        and not (has_hooks(projection) or hasattr(projection, "_hf_hook"))
-    )
+def mix_tokens(
+    decoder: Any, x: Tensor, rotation: Any, mask: Any, positions: Any, cache: Any, kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """A decoder layer up to its MLP. Returns that one's input, and the new residual stream."""
+    normed = decoder.input_layernorm(x)
+    if "linear_attn" in decoder._modules:
+        mixed = decoder.linear_attn(normed, cache, mask, **kwargs)
+    else:
+        mixed, _ = decoder.self_attn(
+            normed, rotation, mask, cache, position_ids=positions, **kwargs
+        )
+    stream = torch.empty_like(x, memory_format=torch.contiguous_format)
+    norm = decoder.post_attention_layernorm
+    return normalise(norm, mixed, residual=x, sum_out=stream, round_sum=True), stream

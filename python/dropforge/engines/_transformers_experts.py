@@ -6,31 +6,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from dropforge import gemm, moe
-
-_MODELS, _INTEGRATIONS = "transformers.models.", "transformers.integrations."
-_GPT_OSS = _MODELS + "gpt_oss.modeling_gpt_oss.GptOss"
-_QWENS = (
-    _MODELS + "qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5Moe",
-    _MODELS + "qwen3_next.modeling_qwen3_next.Qwen3Next",
+from dropforge import dense, gemm, moe
+from dropforge.engines._transformers_block import is_mlp
+from dropforge.engines._transformers_modules import (
+    GPT_OSS,
+    NEEDS_GRADIENTS,
+    QWENS,
+    bare_weights,
+    class_name,
+    has_hooks,
+    joined,
+    needs_gradients,
 )
+
+_INTEGRATIONS = "transformers.integrations."
 _MXFP4 = _INTEGRATIONS + "mxfp4.Mxfp4GptOss"
 _FP8 = _INTEGRATIONS + "finegrained_fp8.FP8Experts"
 
 # Each block's class, with its router's and those that its experts may have.
 _BLOCKS = {
-    f"{_GPT_OSS}MLP": (f"{_GPT_OSS}TopKRouter", f"{_GPT_OSS}Experts", f"{_MXFP4}Experts"),
-    f"{_MXFP4}MLP": (f"{_GPT_OSS}TopKRouter", f"{_MXFP4}Experts"),
-    **{f"{q}SparseMoeBlock": (f"{q}TopKRouter", f"{q}Experts", _FP8) for q in _QWENS},
+    f"{GPT_OSS}MLP": (f"{GPT_OSS}TopKRouter", f"{GPT_OSS}Experts", f"{_MXFP4}Experts"),
+    f"{_MXFP4}MLP": (f"{GPT_OSS}TopKRouter", f"{_MXFP4}Experts"),
+    **{f"{q}SparseMoeBlock": (f"{q}TopKRouter", f"{q}Experts", _FP8) for q in QWENS},
 }
 _BANKS = "gate_up_proj", "down_proj"
 _16_BITS = torch.bfloat16, torch.float16
 
 Packs = tuple[gemm.Packed, gemm.Packed] | None
-
-
-def class_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
 def is_block(module: nn.Module) -> bool:
@@ -76,8 +78,8 @@ def _unsupported_fp8(experts: Any) -> str | None:
 def unsupported_call(block: Any, x: Tensor) -> str | None:
     """For experts that are not MXFP4."""
     experts = block.experts
-    if torch.is_grad_enabled() and any(y.requires_grad for y in (x, *block.parameters())):
-        return "it needs gradients; for inference, use torch.no_grad()"
+    if needs_gradients(block, x):
+        return NEEDS_GRADIENTS
     if has_hooks(experts):
         return "its experts have a hook, which the fused layer would skip"
     bank = experts.gate_up_proj
@@ -123,8 +125,51 @@ def _take_mxfp4(experts: Any, name: str) -> gemm.Packed:
     return packed
 
 
+def weights_to_join(block: Any) -> list[list[Any]]:
+    """With these end to end, a shared expert of the others' size is the last of them."""
+    if not _is_qwen(block) or not is_mlp(shared := block.shared_expert):
+        return []
+    own = block.experts
+    if class_name(own) == _FP8 or shared.intermediate_size != own.intermediate_dim:
+        return []
+    share, gate, up, down = (getattr(each, "weight", None) for each in _shared_projections(block))
+    return [[block.gate.weight, share], [own.gate_up_proj, gate, up], [own.down_proj, down]]
+
+
+def _shared_projections(block: Any) -> tuple[Any, ...]:
+    shared = block.shared_expert
+    return block.shared_expert_gate, shared.gate_proj, shared.up_proj, shared.down_proj
+
+
+def _with_shared_expert(block: Any, x: Tensor) -> Tensor | None:
+    """A Qwen's whole block as one layer, or None unless its weights have been joined."""
+    router, shared, own = block.gate, block.shared_expert, block.experts
+    if not is_mlp(shared) or any(map(has_hooks, (router, shared, shared.act_fn))):
+        return None
+    weights = bare_weights(x, *_shared_projections(block))
+    if weights is None or class_name(shared.act_fn) != class_name(own.act_fn):
+        return None
+    share, gate, up, down = weights
+    routers = joined([router.weight, share])
+    first, second = joined([own.gate_up_proj, gate, up]), joined([own.down_proj, down])
+    if routers is None or first is None or second is None:
+        return None
+    count, logits = len(routers), dense.multiply(x, routers)  # cuBLAS is slow for an odd count
+    banks = first.view(count, -1, x.shape[1]), second.view(count, x.shape[1], -1)
+    routing = moe.Router(
+        logits[:, :-1],
+        router.top_k,
+        renormalize=getattr(router, "norm_topk_prob", True),
+        shared_weight=1.0,
+        shared_logits=logits[:, -1],
+    )
+    return moe.layer(x, moe.Experts(*banks, moe.Gate("gate_first")), routing)
+
+
 def forward(block: Any, packs: Packs, hidden_states: Tensor) -> Any:
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    if _is_qwen(block) and (whole := _with_shared_expert(block, x)) is not None:
+        return whole.view(hidden_states.shape)
     router = _router(block)
     if has_hooks(router):  # That is how transformers records its logits.
         logits, weights, ids = router(x)
@@ -155,12 +200,8 @@ def _experts(block: Any, packs: Packs) -> moe.Experts:
 
 
 def _is_qwen(block: Any) -> bool:
-    return hasattr(block, "shared_expert")
+    return "shared_expert" in block._modules
 
 
 def _router(block: Any) -> Any:
     return block.gate if _is_qwen(block) else block.router
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks) or bool(module._forward_pre_hooks)
