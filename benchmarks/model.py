@@ -1,7 +1,7 @@
-"""Whole-model times for Qwen3.5 in transformers: as it comes, with FLA, and with Dropforge.
+"""Checks and times a whole model in transformers: as it comes, with FLA, and with Dropforge.
 
-The sizes are a released model's; the weights are seeded, and made on the device. FLA is timed on a
-GPU if it is installed. Its first calls tune its kernels, which takes minutes and is not timed.
+FLA runs on a GPU if it is installed. Its first calls tune its kernels, which takes minutes and is
+not timed. The exit status is 1 if Dropforge's logits are clearly less exact than transformers'.
 """
 
 import argparse
@@ -11,8 +11,9 @@ import platform
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import date
 from functools import partial
 from importlib import import_module
@@ -24,27 +25,33 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
-from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
-from transformers.models.qwen3_5.configuration_qwen3_5 import Qwen3_5TextConfig
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from dropforge.engines import transformers as fused
 
 FORMAT_VERSION = 1
 DECODE_STEPS = 8  # in one timed run
+CHECKED_TOKENS = 256, 16  # of a prompt, and decoded after it
+MOST_ERROR = (
+    1.25  # times stock's. Flipped choices of experts make errors that much apart by chance.
+)
 
-# What differs from Qwen3_5TextConfig's defaults, which are the 9B model's.
-MODELS: dict[str, dict[str, Any]] = {
-    "Qwen3.5-9B": {},
-    "Qwen3.5-0.8B": {
-        "hidden_size": 1024,
-        "intermediate_size": 3584,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "linear_num_value_heads": 16,
-        "tie_word_embeddings": True,
-    },
+# A model type, and what differs from its defaults.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3.5-9B": ("qwen3_5_text", {}),
+    "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", {}),
+    "Qwen3.5-0.8B": (
+        "qwen3_5_text",
+        {
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+            "tie_word_embeddings": True,
+        },
+    ),
 }
 
 OPTIONAL_KERNELS = (
@@ -53,6 +60,8 @@ OPTIONAL_KERNELS = (
     "torch_chunk_gated_delta_rule",
     "torch_recurrent_gated_delta_rule",
 )
+
+Step = Callable[[], Tensor]
 
 
 class Case(NamedTuple):
@@ -70,9 +79,13 @@ CASES = {
 }
 
 
-def seeded_model(name: str, device: str) -> Any:
+def load(name: str, device: str) -> Any:
+    if name not in MODELS:
+        trained: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        return trained.to(device)
     torch.manual_seed(0)
-    config = Qwen3_5TextConfig.from_dict(MODELS[name])
+    kind, sizes = MODELS[name]
+    config = AutoConfig.for_model(kind, **sizes)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     # The class starts dt_bias at 1, which makes nearly every head forget all within a token.
@@ -83,13 +96,13 @@ def seeded_model(name: str, device: str) -> Any:
 
 
 @contextmanager
-def without(*packages: str) -> Iterator[None]:
+def without(model: Any, *packages: str) -> Iterator[None]:
     """Gives the model the kernels that it would find at import if these were not installed."""
-    spec: Any = qwen.__spec__
-    twin = module_from_spec(spec)
+    own: Any = sys.modules[type(model).__module__]
+    twin = module_from_spec(own.__spec__)
     with patch.dict(sys.modules, dict.fromkeys(packages)):
-        spec.loader.exec_module(twin)
-    with patch.multiple(qwen, **{name: getattr(twin, name) for name in OPTIONAL_KERNELS}):
+        own.__spec__.loader.exec_module(twin)
+    with patch.dict(vars(own), {k: v for k, v in vars(twin).items() if k in OPTIONAL_KERNELS}):
         yield
 
 
@@ -103,106 +116,206 @@ def with_dropforge(model: Any) -> Iterator[None]:
         fused.disable(model)
 
 
-def median_ms(run: Callable[[], object], device: str, repeats: int) -> float:
-    """Wall time, to the end of the device's work, after one run that is not timed."""
-    wait = torch.cuda.synchronize if device == "cuda" else nullcontext
-    seconds = []
-    for _ in range(1 + repeats):
-        wait()
-        start = time.perf_counter()
-        run()
-        wait()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:]) * 1e3
-
-
-def measure(model: Any, case: Case, repeats: int) -> tuple[float, Tensor]:
-    """Returns the time of a prefill or of one decode step, and the first one's last logits."""
-    device = model.device.type
+def seeded_tokens(model: Any, batch: int, length: int) -> Tensor:
     seeded = torch.Generator().manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, (case.batch, case.tokens + 1), generator=seeded)
-    prompt, token = (x.contiguous().to(device) for x in (ids[:, :-1], ids[:, -1:]))
+    return torch.randint(model.config.vocab_size, (batch, length), generator=seeded).to(
+        model.device
+    )
 
-    def forward(tokens: Tensor, cache: object = None) -> Tensor:
-        logits: Tensor = model(tokens, past_key_values=cache, logits_to_keep=1).logits
+
+def forward(model: Any, tokens: Tensor, cache: object = None, keep: int = 1) -> Tensor:
+    logits: Tensor = model(tokens, past_key_values=cache, logits_to_keep=keep).logits
+    return logits
+
+
+def decoder(model: Any, prompt: Tensor, token: Tensor, steps: int, graphed: bool) -> Step:
+    """Takes all of the prompt. Each call of the result then decodes what `token` holds."""
+    room = 64 * math.ceil((prompt.shape[1] + steps) / 64)
+    cache = StaticCache(model.config, room) if graphed else DynamicCache(config=model.config)
+    forward(model, prompt[:, :-1], cache)
+    forward(model, prompt[:, -1:], cache)  # so that nothing is set up or tuned in the graph
+    if not graphed:
+        return partial(forward, model, token, cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = forward(model, token, cache)
+
+    def replay(_: object = cache) -> Tensor:  # The graph needs the cache to live on.
+        graph.replay()
         return logits
 
+    return replay
+
+
+def exact_logits(model: Any) -> Tensor:
+    """Of the checked tokens, in float32. One layer at a time is widened, so any model fits."""
+    dtypes = {weight: weight.dtype for weight in model.parameters()}
+
+    def widen(module: torch.nn.Module, _: object) -> None:
+        for weight in module.parameters():
+            weight.data = weight.data.float()
+
+    def narrow(module: torch.nn.Module, *_: object) -> None:
+        for weight in module.parameters():
+            weight.data = weight.data.to(dtypes[weight])
+
+    with ExitStack() as stack:
+        for part in (
+            model.model.embed_tokens,
+            *model.model.layers,
+            model.model.norm,
+            model.lm_head,
+        ):
+            stack.enter_context(part.register_forward_pre_hook(widen))
+            stack.enter_context(part.register_forward_hook(narrow))
+        stack.enter_context(without(model, "fla", "causal_conv1d"))
+        stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # It would use TF32.
+        return forward(model, seeded_tokens(model, 1, sum(CHECKED_TOKENS)), keep=CHECKED_TOKENS[1])
+
+
+def logits_by_stage(model: Any, stage: str) -> Tensor:
+    tokens, (first, count) = seeded_tokens(model, 1, sum(CHECKED_TOKENS)), CHECKED_TOKENS
+    if stage == "prefill":
+        return forward(model, tokens, keep=count)
+    token, logits = tokens[:, :1].clone(), []
+    step = decoder(model, tokens[:, :first], token, count, stage == "graph")
+    for following in tokens[:, first:, None].unbind(1):
+        token.copy_(following)
+        logits.append(step().clone())
+    return torch.cat(logits, dim=1)
+
+
+def distance(logits: Tensor, wanted: Tensor) -> float:
+    return float((logits.float() - wanted).norm() / wanted.norm())
+
+
+def prepare(model: Any, case: Case, steps: int) -> Step:
+    tokens = seeded_tokens(model, case.batch, case.tokens + 1)
+    prompt, token = tokens[:, :-1].contiguous(), tokens[:, -1:].contiguous()
     if case.stage == "prefill":
-        return median_ms(partial(forward, prompt), device, repeats), forward(prompt)
+        return partial(forward, model, prompt)
+    return decoder(model, prompt, token, steps, case.stage == "graph")
 
-    room = case.tokens + 64 * math.ceil((1 + DECODE_STEPS * (1 + repeats)) / 64)
-    graphed = case.stage == "graph"
-    cache = StaticCache(model.config, room) if graphed else DynamicCache(config=model.config)
-    forward(prompt, cache)
-    step: Callable[[], object] = partial(forward, token, cache)
-    logits = forward(token, cache)
-    if graphed:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+
+def median_ms(step: Step, steps: int, device: str, repeats: int) -> float:
+    """Of one step, by the wall clock and to the end of the device's work."""
+    wait = torch.cuda.synchronize if device == "cuda" else nullcontext
+    seconds = []
+    for _ in range(repeats):
+        wait()
+        start = time.perf_counter()
+        for _ in range(steps):
             step()
-        step = graph.replay
-    ms = median_ms(lambda: [step() for _ in range(DECODE_STEPS)], device, repeats)
-    return ms / DECODE_STEPS, logits
+        wait()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) / steps * 1e3
 
 
-def measure_all(
-    model: Any, variant: AbstractContextManager[object], repeats: int
-) -> Iterator[tuple[Case, float, Tensor]]:
-    with variant:
-        for case in CASES[model.device.type]:
-            yield case, *measure(model, case, repeats)
+def print_profile(step: Step, rows: int) -> None:
+    """Kernels overlap, so each is charged from its start, or the end of those before if later."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    on_card = [e for e in profile.events() or () if e.device_type.name == "CUDA"]
+    shares: dict[str, list[float]] = defaultdict(list)
+    reached = min(event.time_range.start for event in on_card)
+    for event in sorted(on_card, key=lambda event: event.time_range.end):
+        if event.time_range.start > reached:
+            shares["(idle)"].append(event.time_range.start - reached)
+        shares[event.name].append(event.time_range.end - max(reached, event.time_range.start))
+        reached = event.time_range.end
+    for name, times in sorted(shares.items(), key=lambda item: -sum(item[1]))[:rows]:
+        short = name.removeprefix("void ").replace("(anonymous namespace)::", "")[:100]
+        print(f"{sum(times) / 1e3:14.3f} ms{len(times):6} x  {short}")
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, help="by default 9B on a GPU, 0.8B on the CPU")
+    parser.add_argument(
+        "--model",
+        help=f"a checkpoint's folder or name on the Hub, or for seeded weights {', '.join(MODELS)}."
+        " By default the first of those on a GPU, and the last on the CPU",
+    )
     parser.add_argument("--repeats", type=int, default=5, help="timed runs of each case")
-    parser.add_argument("--save", type=Path, metavar="JSON", help="rewritten after each figure")
+    parser.add_argument(
+        "--profile", type=int, default=0, metavar="N", help="list each case's N longest kernels"
+    )
+    parser.add_argument("--save", type=Path, metavar="JSON", help="rewritten after each variant")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats: expected at least 1")
+    if options.profile and not torch.cuda.is_available():
+        parser.error("--profile: expected a GPU")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
     name = options.model or ("Qwen3.5-9B" if on_gpu else "Qwen3.5-0.8B")
+    try:
+        model = load(name, device)
+    except (OSError, ValueError) as error:
+        print(f"--model: {error}", file=sys.stderr)
+        return 2
 
     # cuDNN's attention makes a plan for each new length, which only the first variant would pay.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    model = seeded_model(name, device)
     packages = ["dropforge", "torch", "transformers"]
     variants: dict[str, Callable[[], AbstractContextManager[object]]] = {
-        "stock": partial(without, "fla", "causal_conv1d"),
+        "stock": partial(without, model, "fla", "causal_conv1d"),
         "dropforge": partial(with_dropforge, model),
     }
     if on_gpu and find_spec("fla"):
         import_module("fla.ops.gated_delta_rule")  # transformers would hide a failure
-        variants["fla"] = partial(without, "causal_conv1d")
+        variants["fla"] = partial(without, model, "causal_conv1d")
         packages.append("fla-core")
 
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     results: list[dict[str, object]] = []
+    errors: dict[str, dict[str, float]] = {}
     report = {
         "version": FORMAT_VERSION,
         "model": name,
+        "weights": "seeded" if name in MODELS else "trained",
         "dtype": "bfloat16",
         "hardware": torch.cuda.get_device_name() if on_gpu else cpu,
         "date": date.today().isoformat(),
         "libraries": {package: version(package) for package in packages},
         "repeats": options.repeats,
+        "errors": errors,
         "results": results,
     }
-    print(f"{name} on {report['hardware']}; the last column is the logits' distance from stock's")
+    print(f"{name} on {report['hardware']}; after each time is the logits' distance from stock's")
+    stages = dict.fromkeys(case.stage for case in CASES[device])
     stock: dict[Case, Tensor] = {}
+    exact = exact_logits(model)
     for variant, switched in variants.items():
-        for case, ms, logits in measure_all(model, switched(), options.repeats):
-            wanted = stock.setdefault(case, logits.float())
-            distance = float((logits - wanted).norm() / wanted.norm())
-            results.append({"variant": variant, **case._asdict(), "ms": ms, "distance": distance})
-            label = f"{case.stage} {case.batch}x{case.tokens}"
-            print(f"{variant:10}{label:18}{ms:10.2f} ms{distance:10.1e}", flush=True)
-            if options.save:
-                options.save.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
+        with switched():
+            for case in CASES[device]:
+                steps = 1 if case.stage == "prefill" else DECODE_STEPS
+                step = prepare(model, case, 2 + steps * options.repeats)
+                logits = step().float()
+                apart = distance(logits, stock.setdefault(case, logits))
+                ms = median_ms(step, steps, device, options.repeats)
+                results.append({"variant": variant, **case._asdict(), "ms": ms, "distance": apart})
+                label = f"{case.stage} {case.batch}x{case.tokens}"
+                print(f"{variant:10}{label:18}{ms:10.2f} ms{apart:10.1e}", flush=True)
+                if options.profile:
+                    print_profile(step, options.profile)
+            errors[variant] = {s: distance(logits_by_stage(model, s), exact) for s in stages}
+        listed = ", ".join(f"{stage} {error:.1e}" for stage, error in errors[variant].items())
+        print(f"{variant:10}error against float32: {listed}", flush=True)
+        if options.save:
+            options.save.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
+
+    worse = [s for s in stages if not errors["dropforge"][s] <= MOST_ERROR * errors["stock"][s]]
+    if worse:
+        print(f"Dropforge's error is over {MOST_ERROR} times stock's in {worse}", file=sys.stderr)
+    return 1 if worse else 0
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main()
+        sys.exit(main())

@@ -1,4 +1,4 @@
-"""benchmarks/model.py, on a model small enough for a test."""
+"""benchmarks/model.py, on models small enough for a test."""
 
 import json
 import runpy
@@ -8,25 +8,43 @@ from pathlib import Path
 import pytest
 import torch
 
+from dropforge import gdn_layer
+
 SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "model.py"
-TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4}
+TINY = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 4}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 TINY |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2}
+EXPERTS |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
-@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-def test_saves_a_figure_for_each_variant_and_case(tmp_path, monkeypatch):
+@pytest.fixture
+def script(monkeypatch):
     pytest.importorskip("transformers")
     script = runpy.run_path(str(SCRIPT))
-    script["MODELS"]["tiny"] = TINY
-    saved = tmp_path / "times.json"
+    script["MODELS"]["dense"] = "qwen3_5_text", TINY | {"intermediate_size": 32}
+    script["MODELS"]["sparse"] = "qwen3_5_moe_text", TINY | EXPERTS
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(sys, "argv", ["", "--model=tiny", "--repeats=1", f"--save={saved}"])
+
+    def run(*options):
+        monkeypatch.setattr(sys, "argv", ["", "--repeats=1", *options])
+        return script["main"]()
+
     with torch.no_grad():
-        script["main"]()
+        yield script | {"run": run}
+
+
+@pytest.mark.parametrize("weights", ["seeded", "trained"])
+def test_saves_a_figure_for_each_variant_and_case(tmp_path, script, weights):
+    name, saved = "sparse", tmp_path / "times.json"
+    if weights == "trained":
+        script["load"]("dense", "cpu").save_pretrained(name := str(tmp_path / "checkpoint"))
+    assert script["run"](f"--model={name}", f"--save={saved}") == 0
 
     report = json.loads(saved.read_text("utf-8"))
-    assert (report["version"], report["model"]) == (1, "tiny")
+    assert (report["version"], report["model"], report["weights"]) == (1, name, weights)
     assert [(r["variant"], r["stage"], r["batch"], r["tokens"]) for r in report["results"]] == [
         (variant, *case) for variant in ("stock", "dropforge") for case in script["CASES"]["cpu"]
     ]
@@ -34,3 +52,18 @@ def test_saves_a_figure_for_each_variant_and_case(tmp_path, monkeypatch):
         assert result["ms"] > 0
         assert result["distance"] < 0.05
     assert any(result["distance"] for result in report["results"]), "both ran the same code"
+    for errors in report["errors"].values():
+        assert [*errors] == ["prefill", "decode"]
+        assert all(1e-3 < error < 0.05 for error in errors.values())
+
+
+def test_wrong_logits_fail_it(script, monkeypatch, capsys):
+    layer = gdn_layer.layer
+    monkeypatch.setattr(gdn_layer, "layer", lambda *a, **k: 0.5 * layer(*a, **k))
+    assert script["run"]("--model=dense") == 1
+    assert "times stock's in ['prefill', 'decode']" in capsys.readouterr().err
+
+
+def test_a_folder_that_is_no_checkpoint(script, tmp_path, capsys):
+    assert script["run"](f"--model={tmp_path}") == 2
+    assert capsys.readouterr().err.startswith("--model: ")
