@@ -40,7 +40,8 @@ double estimate_us(Path path, int shape, const Schedule& s, int sms) {
   const std::int64_t turns = divide_up(s.jobs, one_to_an_sm);
   const std::int64_t waves =
       divide_up(s.jobs, resident_clusters(s.cluster.blocks(), s.shape.blocks_per_sm(), sms));
-  const double gain = paired ? kPairGain : turns > waves ? kSharedSmGain : 1;
+  const bool shares = turns > waves && path != Path::kAiter;  // Its helpers already fill the gaps.
+  const double gain = paired ? kPairGain : shares ? kSharedSmGain : 1;
   const double ends = path == Path::kUpright ? kUprightEndsUs : kEndsUs.at(shape);
   const double sum = split == 1 ? 0 : kSplitUs.at(shape) + split * kRankUs;
   return static_cast<double>(turns * divide_up(s.steps, split)) * step_us(path).at(shape) * gain +

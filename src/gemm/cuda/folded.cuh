@@ -17,7 +17,7 @@ class Folded : public PackedTiles<Format::kMxfp4, uint32_t> {
   };
 
   __device__ void open(const auto& args, const Work& work, Seat place) {
-    seat = place;
+    sit(place);
     const Matrix& b = args.p.b;
     const uint8_t* peaks = b.peaks + work.batch * round_up(b.extent.rows, tiles::kSide);
 #pragma unroll

@@ -17,7 +17,7 @@ class Mxfp4 : public PackedTiles<Format::kMxfp4, uint32_t> {
   static constexpr int helper_warps(int /*tokens*/) { return 0; }
 
   __device__ void open(const auto& args, const Work& /*work*/, Seat place) {
-    seat = place;
+    sit(place);
     shift_ = args.shift;
   }
 

@@ -16,7 +16,7 @@ class Nvfp4 : public PackedTiles<Format::kNvfp4, uint2> {
 
   static constexpr int helper_warps(int /*tokens*/) { return 0; }
 
-  __device__ void open(const auto& /*args*/, const Work& /*work*/, Seat place) { seat = place; }
+  __device__ void open(const auto& /*args*/, const Work& /*work*/, Seat place) { sit(place); }
 
   __device__ __forceinline__ void widen(uint32_t (&a)[16], const Share& share) const {
 #pragma unroll

@@ -35,12 +35,27 @@ struct PackedTiles {
   };
 
   __device__ __forceinline__ Share read(const Panel& panel, int /*step*/, int half) const {
-    const Piece& piece = panel.pieces[seat.slab_in_panel()][half];
-    const uint4 codes = piece.codes[seat.thread];
-    return {{codes.x, codes.y, codes.z, codes.w}, piece.scales[seat.thread / 4]};
+    const char* piece = reinterpret_cast<const char*>(&panel.pieces[0][half]);
+    const uint4 codes = *reinterpret_cast<const uint4*>(piece + codes_);
+    return {{codes.x, codes.y, codes.z, codes.w},
+            *reinterpret_cast<const QuadScales*>(piece + scales_)};
   }
 
   Seat seat;
+
+ protected:
+  /// Found from the seat at each read, the two offsets would cost six instructions a step.
+  __device__ void sit(Seat place) {
+    seat = place;
+    const uint32_t slab = seat.slab_in_panel() * sizeof(Panel::pieces[0]);
+    codes_ = slab + seat.thread * sizeof(uint4);
+    scales_ = slab + offsetof(Piece, scales) + seat.thread / 4 * sizeof(QuadScales);
+    asm("" : "+r"(codes_), "+r"(scales_));
+  }
+
+ private:
+  uint32_t codes_;
+  uint32_t scales_;
 };
 
 }  // namespace dropforge::gemm::cuda

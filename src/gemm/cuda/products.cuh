@@ -17,18 +17,21 @@ template <class C>
 __device__ __forceinline__ void sum_widened(typename C::Sums& sums, const Readers<C>& readers,
                                             auto& shared, const Work& work, uint32_t turn) {
   constexpr int kUnits = 2 * C::kSlabs;
-  const auto read = [&](uint32_t at, int step, int unit) {
+  using Place = sm90::Place<C::kDepth>;
+  const auto read = [&](Place at, int step, int unit) {
     const auto& reader = readers[unit % C::kSlabs];
     return reader.read(shared.panel(at, reader.seat), step, unit / C::kSlabs);
   };
+  const uint64_t tokens = sm90::describe_rows(shared.ring.tokens[0][0]);
   uint32_t fragments[2][16];
 #pragma unroll
   for (auto& d : sums) sm90::pin(d);
   int step = work.first_step;
-  shared.await(turn);
-  auto next = read(turn, step, 0);
+  Place before = turn, now = turn;
+  shared.await(now);
+  auto next = read(now, step, 0);
   do {
-    const uint32_t slot = turn % C::kDepth;
+    const uint32_t stage = now.slot * (sizeof(shared.ring.tokens[0]) / 16);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       const int half = unit / C::kSlabs;
@@ -36,16 +39,16 @@ __device__ __forceinline__ void sum_widened(typename C::Sums& sums, const Reader
       auto& a = fragments[unit % 2];
       const auto share = next;
       if (unit + 1 < kUnits) {
-        next = read(turn, step, unit + 1);
+        next = read(now, step, unit + 1);
       } else {
         // After the last step it reads that one again, so the reads need no branch of their own.
-        const uint32_t ahead = step + 1 < work.last_step ? turn + 1 : turn;
-        shared.await(ahead);
-        next = read(ahead, step + 1, 0);
+        before = now;
+        if (step + 1 < work.last_step) now.advance();
+        shared.await(now);
+        next = read(now, step + 1, 0);
       }
       readers[unit % C::kSlabs].widen(a, share);
-      const uint64_t b = sm90::describe_rows(shared.ring.tokens[slot][0]) +
-                         half * sizeof(shared.ring.tokens[0][0]) / 16;
+      const uint64_t b = tokens + stage + half * sizeof(shared.ring.tokens[0][0]) / 16;
       sm90::wgmma_begin(a);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -53,13 +56,13 @@ __device__ __forceinline__ void sum_widened(typename C::Sums& sums, const Reader
       }
       sm90::wgmma_commit();
       sm90::wgmma_wait<1>();
-      if (unit == 0 && step != work.first_step) shared.released.arrive(turn - 1);
+      if (unit == 0 && step != work.first_step) shared.released.arrive(before);
     }
-  } while (++turn, ++step < work.last_step);
+  } while (++step < work.last_step);
   sm90::wgmma_wait<0>();
 #pragma unroll
   for (auto& d : sums) sm90::pin(d);
-  shared.released.arrive(turn - 1);
+  shared.released.arrive(before);
 }
 
 /// For Direct weights of 16 bits, whose step is 64 columns. Such stages are large and few, so each

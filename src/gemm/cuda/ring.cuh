@@ -117,11 +117,11 @@ struct Shared {
     if (C::kMayPair) invited.init(lane, 1);
   }
 
-  __device__ const auto& panel(uint32_t turn, Seat seat) const {
-    return ring.weights[turn % C::kDepth][seat.panel()];
+  __device__ const auto& panel(sm90::Place<C::kDepth> turn, Seat seat) const {
+    return ring.weights[turn.slot][C::kSlabs == 1 ? 0 : seat.panel()];
   }
 
-  __device__ void await(uint32_t turn) {
+  __device__ void await(sm90::Place<C::kDepth> turn) {
     loaded.wait(turn);
     if (C::kHelpers > 0) prepared.wait(turn);
   }

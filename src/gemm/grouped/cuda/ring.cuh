@@ -166,11 +166,11 @@ struct Shared {
     spent.init(lane, kConsumers + kFeeders * kWarpSize);
   }
 
-  __device__ const auto& panel(uint32_t turn, Seat seat) const {
-    return ring.weights[turn % C::kDepth][seat.panel()];
+  __device__ const auto& panel(sm90::Place<C::kDepth> turn, Seat seat) const {
+    return ring.weights[turn.slot][C::kSlabs == 1 ? 0 : seat.panel()];
   }
 
-  __device__ void await(uint32_t turn) { loaded.wait(turn); }
+  __device__ void await(sm90::Place<C::kDepth> turn) { loaded.wait(turn); }
 
   /// Calls body(ticket, its tokens, its number) for each of the block's tiles.
   template <class Body>
