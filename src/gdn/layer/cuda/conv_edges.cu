@@ -132,11 +132,12 @@ class Channels {
 template <class Form>
 __global__ void __launch_bounds__(kThreads, Form::kResidentBlocks)
     edges_kernel(const __grid_constant__ Params batch, const __grid_constant__ ConvParams p,
-                 const int spans, const int reach) {
+                 const int spans, const int reach, const bool follows_body) {
   Channels<Form> channels(p);
   hint_sequences(batch, blockIdx.y);
   channels.hint(p.weight);
-  await_previous_kernel();
+  // The body has waited for all before it, and writes only the output.
+  follows_body ? forget_stale_reads() : await_previous_kernel();
 
   SpanCursor cursor;
   for (int n = blockIdx.y; n < spans; n += gridDim.y) {
@@ -149,13 +150,14 @@ __global__ void __launch_bounds__(kThreads, Form::kResidentBlocks)
     if (tokens > reach)
       channels.for_history([&](int i) { channels.hint(sequence.x().from(0, tokens - 1 - i)); });
     channels.load_filter();
+    if (follows_body) await_previous_kernel();
     sequence.run(channels, reach);
   }
 }
 
 template <class Form>
-void launch_edges(const Params& batch, const ConvParams& p, int reach, const DeviceFacts& device,
-                  Stream stream) {
+void launch_edges(const Params& batch, const ConvParams& p, int reach, bool follows_body,
+                  const DeviceFacts& device, Stream stream) {
   // Every block reads all the offsets before its last span, so their number is capped.
   constexpr int kMaxSpansAtOnce = 1024;
   const int spans = p.zeroes_padding ? span_count(batch) : batch.sequences;
@@ -163,7 +165,7 @@ void launch_edges(const Params& batch, const ConvParams& p, int reach, const Dev
   const dim3 grid(ceil_div(p.channels, kThreads * Form::kChannels),
                   std::min(spans, kMaxSpansAtOnce));
   launch("gdn: the convolution's edge kernel", edges_kernel<Form>, {grid, kThreads}, device, stream,
-         batch, p, spans, reach);
+         batch, p, spans, reach, follows_body);
 }
 
 }  // namespace
@@ -178,7 +180,7 @@ void launch_conv(const Params& batch, const ConvParams& p, const DeviceFacts& de
   const auto edges = !has_one_narrow_dtype(p) || p.width != kTunedConvWidth ? launch_edges<General>
                      : p.x.dtype == DType::kBFloat16 ? launch_edges<Usual<DType::kBFloat16>>
                                                      : launch_edges<Usual<DType::kFloat16>>;
-  edges(batch, p, has_body ? p.width - 1 : length, device, stream);
+  edges(batch, p, has_body ? p.width - 1 : length, has_body, device, stream);
 }
 
 }  // namespace dropforge::gdn::cuda

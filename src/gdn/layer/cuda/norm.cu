@@ -1,5 +1,7 @@
 // The gated RMSNorm, at the speed of moving its rows.
 
+#include <algorithm>
+
 #include "core/launch.cuh"
 #include "core/warp.cuh"
 #include "gdn/cuda/addressing.cuh"
@@ -14,42 +16,53 @@ constexpr int kThreads = 256;
 constexpr int kTokens = 2;
 constexpr int kWidth = sizeof(RowPiece) / 2;
 
-/// kLanes lanes take one head of kTokens tokens, in one access each for a row. Blocks start from
-/// the end, where the L2 still holds what the kernel before has written.
+/// kLanes lanes take one head of `run` tokens, kTokens at a time, in one access each for a row.
+/// Blocks start from the end, where the L2 still holds what the kernel before has written.
 template <class Element, int kLanes>
-__global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ NormParams p) {
+__global__ void __launch_bounds__(kThreads, 4)
+    norm_kernel(const __grid_constant__ NormParams p, const int run) {
   const unsigned group = (gridDim.x - 1 - blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes;
-  const unsigned head = group % p.heads, first = group / p.heads * kTokens;
+  const unsigned head = group % p.heads, first = group / p.heads * run;
   const int column = threadIdx.x % kLanes * kWidth;
-  const int count = column < p.size && first < p.tokens ? p.tokens - first : 0;
-  const auto piece = [&](const Rows& rows, int t) {
-    return reinterpret_cast<RowPiece*>(row_of<Element>(rows, first, head) + column +
-                                       t * rows.token_stride);
-  };
+  int count = column < p.size && first < p.tokens ? min(p.tokens - first, run) : 0;
+  const Element* x_at = row_of<Element>(p.x, first, head) + column;
+  const Element* z_at = row_of<Element>(p.z, first, head) + column;
+  Element* out_at = row_of<Element>(p.out, first, head) + column;
   await_previous_kernel();
 
   RowPiece x[kTokens] = {}, z[kTokens] = {};
+  const auto fetch = [&](int left) {
 #pragma unroll
-  for (int t = 0; t < kTokens; ++t) {
-    if (t < count) x[t] = *piece(p.x, t), z[t] = *piece(p.z, t);
-  }
+    for (int t = 0; t < kTokens; ++t, x_at += p.x.token_stride, z_at += p.z.token_stride) {
+      if (t >= left) continue;
+      x[t] = *reinterpret_cast<const RowPiece*>(x_at);
+      z[t] = *reinterpret_cast<const RowPiece*>(z_at);
+    }
+  };
+  fetch(count);
   float weight[kWidth];
   const std::byte* next = p.weight.at(min(column, p.size - kWidth));
 #pragma unroll
   for (int j = 0; j < kWidth; ++j, next += p.weight.channel_bytes) {
     weight[j] = widen(load_bits(next, p.weight.element_bytes), p.weight.dtype);
   }
+#pragma unroll 1
+  for (int done = 0; done < run; done += kTokens, count -= kTokens) {
+    RowPiece xs[kTokens], zs[kTokens];
+    for (int t = 0; t < kTokens; ++t) xs[t] = x[t], zs[t] = z[t];
+    fetch(count - kTokens);
 #pragma unroll
-  for (int t = 0; t < kTokens; ++t) {
-    const RowNorm norm(p, lane_sum<1, kLanes>(squares_of<Element>(x[t])));
-    RowPiece out;
+    for (int t = 0; t < kTokens; ++t, out_at += p.out.token_stride) {
+      const RowNorm norm(p, lane_sum<1, kLanes>(squares_of<Element>(xs[t])));
+      RowPiece out;
 #pragma unroll
-    for (int j = 0; j < kWidth / 2; ++j) {
-      const float2 pair = unpack<Element>(x[t].at[j]), gates = unpack<Element>(z[t].at[j]);
-      out.at[j] = pack<Element>(norm(pair.x, gain(p, weight[2 * j], gates.x)),
-                                norm(pair.y, gain(p, weight[2 * j + 1], gates.y)));
+      for (int j = 0; j < kWidth / 2; ++j) {
+        const float2 pair = unpack<Element>(xs[t].at[j]), gates = unpack<Element>(zs[t].at[j]);
+        out.at[j] = pack<Element>(norm(pair.x, gain(p, weight[2 * j], gates.x)),
+                                  norm(pair.y, gain(p, weight[2 * j + 1], gates.y)));
+      }
+      if (t < count) *reinterpret_cast<RowPiece*>(out_at) = out;
     }
-    if (t < count) *piece(p.out, t) = out;
   }
 }
 
@@ -78,8 +91,12 @@ template <int kLanes>
 void launch_rows(const NormParams& p, const DeviceFacts& device, Stream stream) {
   const auto kernel =
       p.dtype == DType::kBFloat16 ? norm_kernel<bf16, kLanes> : norm_kernel<fp16, kLanes>;
-  const dim3 grid(ceil_div(ceil_div(p.tokens, kTokens) * p.heads, kThreads / kLanes));
-  launch("gdn: the norm kernel", kernel, {grid, kThreads}, device, stream, p);
+  // Setting up costs as much as two tokens, so runs grow once there are blocks for several waves.
+  constexpr int kRowsPerSm = 8 * kThreads / kLanes * kTokens, kMostTurns = 8;
+  const int turns = p.tokens * p.heads / (kRowsPerSm * device.multiprocessors);
+  const int run = kTokens * std::clamp(turns, 1, kMostTurns);
+  const dim3 grid(ceil_div(ceil_div(p.tokens, run) * p.heads, kThreads / kLanes));
+  launch("gdn: the norm kernel", kernel, {grid, kThreads}, device, stream, p, run);
 }
 
 }  // namespace
