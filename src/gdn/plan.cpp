@@ -44,12 +44,15 @@ bool tuned_shape(const Params& p) {
          p.key_size == kTunedHeadSize && p.value_size == kTunedHeadSize;
 }
 
+bool has_unit_keys(const Params& p) { return p.l2_norm && p.dtype == DType::kFloat16; }
+
 Board carve(const Params& p, const ChunkedPlan& plan, Carver& carver) {
   Board board;
   const bool solves = plan.solve_blocks > 0;
   if (solves)
     board.records = carver.take<Record>(std::int64_t{first_place(p.tokens)} * p.value_heads);
-  if (solves && p.l2_norm && p.dtype == DType::kFloat16) {
+  if (plan.relayed) board.turns = carver.take<int>(plan.solvers());
+  if (solves && has_unit_keys(p)) {
     const std::int64_t row = std::int64_t{p.key_heads} * kTunedHeadSize;
     board.unit_keys = {carver.take<std::uint16_t>(p.tokens * row), row, kTunedHeadSize};
   }
@@ -78,6 +81,17 @@ bool can_have_long(const Params& p, const LongRule& rule) {
   return rule.holds(longest_chunks(p), p.offsets.data == nullptr ? p.tokens : 0);
 }
 
+/// A relay hides the solving, if the SMs beside the chain keep up. Lanes must wait for it.
+bool relay_pays(const Params& p, int sms, std::int64_t in_lanes) {
+  const int chunks = longest_chunks(p);
+  const std::int64_t records = std::int64_t{chunks} * p.value_heads;
+  const std::int64_t in_halves = halves_cost(chunks);
+  const std::int64_t relay = std::max(in_halves - chunks * (cost::kHalfChunk - cost::kRelayedChunk),
+                                      records * cost::kRelayedRecord / (sms - 2 * p.value_heads));
+  const std::int64_t chain = in_lanes < in_halves ? in_lanes - cost::kRelay : in_halves;
+  return relay < chain + records * cost::kRecord / sms;
+}
+
 void plan_chain(const Params& p, int sms, ChunkedPlan& plan) {
   const int longest = longest_chunks(p);
   const int pairs = p.sequences * p.value_heads;
@@ -88,23 +102,34 @@ void plan_chain(const Params& p, int sms, ChunkedPlan& plan) {
   // Lanes pay most when one sequence has all the tokens. A uniform batch has known lengths.
   const std::int64_t total = whole_cost(longest) * (p.offsets.data == nullptr ? p.sequences : 1);
   const int lanes = can_have_long(p, plan.long_rule) ? lanes_for(p, longest, total, sms) : 1;
-  const bool can_split =
-      lanes > 1 && lanes_cost(longest, lanes) + cost::kSchedule < halves_cost(longest);
-  plan.scheduled = can_be_uneven || can_split;
+  const std::int64_t in_halves = halves_cost(longest);
+  const std::int64_t in_lanes =
+      lanes > 1 ? lanes_cost(longest, lanes) + cost::kSchedule : in_halves;
+  plan.relayed = p.sequences == 1 && 2 * pairs < sms && can_have_long(p, plan.long_rule) &&
+                 !has_unit_keys(p) && relay_pays(p, sms, in_lanes);
+  plan.scheduled = !plan.relayed && (can_be_uneven || in_lanes < in_halves);
   plan.chain_blocks = plan.scheduled ? sms : std::min(pairs * plan.parts, sms);
 }
 
 void plan_solve(const Params& p, int sms, ChunkedPlan& plan) {
   if (!can_have_long(p, plan.long_rule)) return;
-  // Sharing a product saves work but lengthens a block's turn, so it waits until blocks are scarce.
-  const int resident = kSolvesPerSm * sms - (plan.scheduled ? 1 : 0);
+  int blocks = sms - (plan.relayed ? plan.chain_blocks : plan.scheduled ? 1 : 0);
   const int records = ceil_div(p.tokens, kChunk) * p.value_heads;
-  for (int heads = 2; heads <= kMaxHeadsPerSolve; ++heads) {
+  const int each = cost::kLoneRecord + (p.l2_norm ? cost::kNorms : 0);
+  const int enough = p.value_heads * each / (cost::kRelayedChunk - 1);
+  const bool keeps_up = plan.relayed && enough <= blocks;
+  // Solvers that ran far ahead of a relay's chain would push its records out of the L2.
+  if (keeps_up && !plan.fits_cache) blocks = std::max(enough, blocks / 2);
+  // Sharing a product saves work but lengthens a turn, so it waits until solvers are scarce.
+  for (int heads = 2; heads <= kMaxHeadsPerSolve && !keeps_up; ++heads) {
     const bool divides = p.value_heads / p.key_heads % heads == 0;
-    if (divides && records / plan.heads_per_solve > resident) plan.heads_per_solve = heads;
+    if (divides && records / plan.heads_per_solve > blocks * kSolversPerBlock)
+      plan.heads_per_solve = heads;
   }
+  plan.heads_per_solve = plan.heads_per_solve;
   const int spare = (p.sequences - 1) * p.value_heads;  // for partial chunks
-  plan.solve_blocks = std::min((records + spare) / plan.heads_per_solve, resident);
+  plan.solve_blocks = std::min((records + spare) / plan.heads_per_solve, blocks);
+  plan.staggered = plan.relayed || records / plan.heads_per_solve > 2 * plan.solvers();
 }
 
 }  // namespace

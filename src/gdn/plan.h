@@ -17,7 +17,7 @@ bool fits_verify(const Params& p);
 /// A decode that fits only the tiles runs on verify's kernel, and gets the same bits.
 bool fits_decode(const Params& p);
 
-constexpr int kSolvesPerSm = 4;
+constexpr int kSolversPerBlock = 4;
 constexpr int kMaxHeadsPerSolve = 4;
 
 struct ChunkedPlan {
@@ -25,17 +25,22 @@ struct ChunkedPlan {
   int group = 1;            ///< value heads to a key head
   int solve_blocks = 0;     ///< 0 if no sequence can be long
   int heads_per_solve = 1;  ///< value heads that share one product of q and k
+  bool staggered = false;   ///< A block's solvers start one after another.
   int chain_blocks = 0;
   /// Whether lengths can differ enough, or be long enough, to repay a schedule. Where they cannot,
   /// or turn out not to, the chain's blocks take spans in turn, each in `parts` parts: whole (1) or
   /// halves (2).
   bool scheduled = false;
   int parts = 1;
+  /// Whether the solvers work beside the chain of a lone sequence, on the SMs that it leaves idle.
+  bool relayed = false;
   /// Whether q, k and v fit the L2. They then stay there even when marked as the first to
   /// go, and so marked they leave the rest of it alone.
   bool fits_cache = false;
 
-  [[nodiscard]] bool has_solve_kernel() const { return solve_blocks > 0 || scheduled; }
+  [[nodiscard]] constexpr bool has_solve_kernel() const { return solve_blocks > 0 || scheduled; }
+  /// Solver s takes the items s, s + solvers(), and so on.
+  [[nodiscard]] constexpr int solvers() const { return solve_blocks * kSolversPerBlock; }
 };
 
 ChunkedPlan plan_chunked(const Params& p, const DeviceFacts& device);

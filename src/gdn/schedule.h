@@ -38,6 +38,13 @@ DROPFORGE_HOST_DEVICE int first_place(int begin) {
 namespace cost {
 constexpr int kWholeChunk = 27;  ///< solving included
 constexpr int kHalfChunk = 10;   ///< also a chunk of A or of E
+constexpr int kRecord = 11;      ///< solving a chunk ahead
+// In a relay, fewer SMs share the memory.
+constexpr int kRelayedChunk = 9;
+constexpr int kRelayedRecord = 9;
+constexpr int kLoneRecord = 13;  ///< sharing no product with other heads
+constexpr int kNorms = 4;        ///< of its q and k
+constexpr int kRelay = 40;       ///< what its first records take longer
 constexpr int kFold = 9;
 constexpr int kJob = 25;       ///< moving the state in and out
 constexpr int kHandOver = 80;  ///< from a lane's first segment to its second

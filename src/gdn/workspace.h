@@ -62,6 +62,7 @@ struct Board {
   Record* records = nullptr;  ///< [places, HV]
   /// In fp16, the keys of long sequences as the solver has normalised them.
   Rows unit_keys;
+  int* turns = nullptr;  ///< in a relay, how many items each solver has finished
   Queue* queue = nullptr;
   Summary* summaries = nullptr;  ///< [lanes, HV]
   Job* jobs = nullptr;           ///< in the order in which to start them

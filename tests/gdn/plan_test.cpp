@@ -139,6 +139,39 @@ TEST(Plan, OneLongSequenceOfFewHeadsFillsTheCard) {
   EXPECT_EQ(2 * 8 * lanes_for(512, whole_cost(512), 8, 132), 128);
 }
 
+TEST(Plan, ALoneSequenceIsRelayedUnlessLanesAreFaster) {
+  const auto relayed = [](const std::vector<int>& lengths, int key_heads, int value_heads) {
+    const Batch batch(lengths, key_heads, value_heads);
+    return plan_chunked(batch.p, hopper()).relayed;
+  };
+  for (const int length : {449, 2048, 32768}) EXPECT_TRUE(relayed({length}, 16, 32)) << length;
+  EXPECT_TRUE(relayed({8192}, 16, 48));
+  EXPECT_FALSE(relayed({8192}, 16, 64));
+  EXPECT_FALSE(relayed({8192}, 2, 8));
+  EXPECT_FALSE(relayed({4096, 4096}, 16, 32));
+}
+
+TEST(Plan, ARelaysKernelsFitTheCardTogether) {
+  int relays = 0;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    SCOPED_TRACE(seed);
+    Random r(seed);
+    const int key_heads = r.between(1, 16), sms = r.pick({132, 114, 78, 16});
+    Batch batch({r.between(1, 20000)}, key_heads, key_heads * r.between(1, 4));
+    batch.p.l2_norm = r.one_in(2);
+    batch.p.dtype = r.pick({DType::kBFloat16, DType::kFloat16});
+    const ChunkedPlan plan = plan_chunked(batch.p, hopper(sms));
+    if (!plan.relayed) continue;
+    ++relays;
+    ASSERT_GT(plan.solve_blocks, 0);
+    ASSERT_LE(plan.solve_blocks + plan.chain_blocks, sms);
+    ASSERT_FALSE(plan.scheduled);
+    // Keys that the solver normalises are not among what its count announces.
+    ASSERT_FALSE(batch.p.l2_norm && batch.p.dtype == DType::kFloat16);
+  }
+  EXPECT_GT(relays, 0);
+}
+
 TEST(Plan, ASequenceIsStillLongInALargeBuffer) {
   Batch batch({2048, 0, 0, 0}, 16, 32);
   batch.p.tokens = 32768;

@@ -49,7 +49,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.solvers[warp / kGroupWarps].init(threadIdx.x % sm90::kWarpgroupSize);
   sm90::publish_tiles();
   __syncthreads();
-  await_previous_kernel();
+  if (args.plan.relayed) {
+    // The solve kernel has waited for all before it, and says when each record is ready.
+    cudaTriggerProgrammaticLaunchCompletion();
+    forget_stale_reads();
+  } else {
+    await_previous_kernel();
+  }
 
   if (warp < kChainWarps) {
     sm90::take_registers<kChainRegisters>();

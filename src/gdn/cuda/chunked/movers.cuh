@@ -2,6 +2,7 @@
 // fetches their tiles, two warps bring the gates, and the storer sends the results back.
 #pragma once
 
+#include "core/launch.cuh"
 #include "gdn/cuda/addressing.cuh"
 #include "gdn/cuda/chunked/pipeline.cuh"
 #include "gdn/cuda/chunked/state_tiles.cuh"
@@ -32,13 +33,10 @@ class Loader {
         continue;
       }
       await_summaries(job, head);
-      if (has_checkpoints(p)) {
-        feed_legs(job, head);
-      } else {
-        feed(post(job, head));
-      }
+      feed_legs(job, head);
     }
     post(Job{kNoJob}, 0);
+    if (plan.relayed) only_await_previous_kernel();
   }
 
  private:
@@ -87,6 +85,23 @@ class Loader {
     sm90::order_global_for_tma();
   }
 
+  /// In a relay: waits for a chunk's record, and says how many in a row from it are there.
+  __device__ int await_records(const Task& task, int chunk) const {
+    const Params& p = args_.p;
+    const uint32_t heads = args_.plan.heads_per_solve;
+    const int own = task.place - first_place(offset_at(p, 0)) + chunk + lane_;
+    const uint32_t item = uint32_t(own * p.value_heads + task.head) / heads;
+    const int turn = item / uint32_t(args_.plan.solvers());
+    const Arrivals turns(args_.board.turns[item - turn * args_.plan.solvers()]);
+    uint32_t missing;
+    sm90::spin_until([&] {
+      missing = __ballot_sync(kAllLanes, turns.load(::cuda::memory_order_acquire) <= turn);
+      return missing % 2 == 0;
+    });
+    sm90::order_global_for_tma();
+    return missing == 0 ? kWarpSize : __ffs(missing) - 1;
+  }
+
   /// Only the first lane's job counts.
   __device__ const Task& post(const Job& job, int head) {
     shared_.task_finished.wait(posted_ - Shared::kTasks);
@@ -100,29 +115,37 @@ class Loader {
 
   __device__ void feed_legs(const Job& job, int head) {
     JobLegs& legs = shared_.legs;
-    if (lane_ == 0) legs = JobLegs(args_.p, job);
+    const bool cuts = has_checkpoints(args_.p);
+    if (cuts && lane_ == 0) legs = JobLegs(args_.p, job);
+    const Task* whole = cuts ? nullptr : &post(job, head);
     do {
-      feed(post(lane_ == 0 ? legs.next(args_.p) : Job{}, head));
-    } while (__any_sync(kAllLanes, lane_ == 0 && legs.remain()));
+      feed(cuts ? post(lane_ == 0 ? legs.next(args_.p) : Job{}, head) : *whole);
+    } while (__any_sync(kAllLanes, cuts && lane_ == 0 && legs.remain()));
   }
 
-  __device__ void feed(const Task& task) {
-    const int steps = task.steps();
-    for (int i = 0; i < steps; ++i, ++step_) {
-      const int chunk = task.chunk_at(i);
-      if (chunk >= 0) {
-        load_chunk(task, i, chunk);
-        continue;
-      }
+  /// Beside the products an instruction takes about ten cycles, and a read of shared memory far
+  /// more. So each mover works from its own copy of the task, and does little for each chunk.
+  __device__ void feed(const Task task) {
+    const uint32_t first = step_;
+    int ready = args_.plan.relayed && !task.solves() ? 0 : task.chunks;
+    const auto fill = [&](auto load) {
       shared_.stored.wait(step_ - Shared::kStages);
-      if (!sm90::elect_one()) continue;
-      const int start = i - task.lead();
-      const uint32_t bytes = start >= task.start_steps() ? 0  // only room, for the final state
-                             : task.folds > 0            ? load_transition(task, start)
-                                                         : load_state(task);
-      shared_.loaded.arrive_expecting(step_, bytes);
-      shared_.values_loaded.arrive_expecting(step_, 0);
-    }
+      if (sm90::elect_one()) {
+        shared_.loaded.arrive_expecting(step_, load());
+        shared_.values_loaded.arrive_expecting(step_, 0);
+      }
+      ++step_;
+    };
+    task.walk(
+        [&](int chunk) {
+          if (chunk == ready) ready += await_records(task, chunk);
+          load_chunk(task, first, chunk);
+          ++step_;
+        },
+        [&](int i) {
+          fill([&] { return task.folds > 0 ? load_transition(task, i) : load_state(task); });
+        },
+        [&] { fill([] { return 0; }); });  // only room, for the final state
   }
 
   __device__ uint32_t load_state(const Task& task) const {
@@ -141,19 +164,19 @@ class Loader {
     return sizeof(transition);
   }
 
-  __device__ void load_chunk(const Task& task, int i, int chunk) const {
+  __device__ void load_chunk(const Task& task, uint32_t first_step, int chunk) const {
     Stage& stage = shared_.stage(step_);
     const sm90::TokenRun run = task.run(chunk);
     const sm90::TokenRun keys = task.keys(chunk);
     const sm90::TokenRun values{run.first, task.kind == JobKind::kTransition ? 0 : run.count,
                                 run.head};
-    const bool solves = task.solves(), output = task.has_output();
-    const int tiles = task.tiles(), first_column = task.first_tile() * Tile::kSide;
+    const bool solves = task.solves(), output = task.has_output(), half = task.is_half();
     const Record* record =
-        args_.board.records + int64_t{task.place + chunk} * args_.p.value_heads + run.head;
-    const Reuse reuse = args_.plan.fits_cache ? Reuse::kNever : Reuse::kLikely;
+        args_.board.records + ((task.place + chunk) * args_.p.value_heads + run.head);
+    // What streams through the L2 unmarked also pushes out the kernel's code, and that costs 4 us.
+    const Reuse reuse = args_.plan.fits_cache || solves ? Reuse::kNever : Reuse::kLikely;
 
-    shared_.await_room(step_, i);
+    shared_.await_room(step_, first_step);
     if (sm90::elect_one()) {
       uint64_t* barrier = shared_.loaded.barrier(step_);
       shared_.loaded.arrive_expecting(
@@ -162,18 +185,18 @@ class Loader {
       for (int j = 0; j < 2; ++j) {
         sm90::load_tile(stage.k[j], {solves ? args_.k : args_.solved_k, keys, j * Tile::kSide},
                         barrier, reuse);
-        if (output) sm90::load_tile(stage.q[j], {args_.q, keys, j * Tile::kSide}, barrier, reuse);
       }
+      for (int j = 0; j < 2 && output; ++j)
+        sm90::load_tile(stage.q[j], {args_.q, keys, j * Tile::kSide}, barrier, reuse);
     }
-    shared_.stored.wait(step_ - Shared::kStages);
+    if (!half) shared_.stored.wait(step_ - Shared::kStages);
     if (sm90::elect_one()) {
       uint64_t* barrier = shared_.values_loaded.barrier(step_);
-      shared_.values_loaded.arrive_expecting(step_, tiles * sizeof(Tile));
-      for (int j = 0; j < 2; ++j) {
-        if (j < tiles)
-          sm90::load_tile(stage.v[j], {args_.v, values, first_column + j * Tile::kSide}, barrier,
-                          Reuse::kNever);
-      }
+      shared_.values_loaded.arrive_expecting(step_, task.tiles() * sizeof(Tile));
+      sm90::load_tile(stage.v[0], {args_.v, values, task.first_tile() * Tile::kSide}, barrier,
+                      Reuse::kNever);
+      if (!half)
+        sm90::load_tile(stage.v[1], {args_.v, values, Tile::kSide}, barrier, Reuse::kNever);
     }
   }
 
@@ -184,65 +207,58 @@ class Loader {
   uint32_t step_ = 0;
 };
 
-/// A task that solves its own chunks holds two stages at once, so its loads start late. A gate warp
-/// is two steps ahead of them.
-__device__ __forceinline__ void hint_keys(const Arguments& args, sm90::TokenRun keys) {
-  if (args.plan.fits_cache || !sm90::elect_one()) return;
-  for (int column = 0; column < kTunedHeadSize; column += Tile::kSide) {
-    sm90::hint_tile({args.k, keys, column});
-    sm90::hint_tile({args.q, keys, column});
-  }
-}
-
 /// The gate warps take turns at the steps, and bring the gates of those that are to be solved.
 __device__ __forceinline__ void run_gates(const Arguments& args, Shared& shared, uint32_t turn,
                                           int lane) {
   const Params& p = args.p;
-  for_each_task(shared, [&](const Task& task, uint32_t first_step) {
-    for (int i = (turn - first_step) % kGateWarps; i < task.steps(); i += kGateWarps) {
-      const uint32_t step = first_step + i;
-      const bool needed = task.solves() && task.chunk_at(i) >= 0;
+  for_each_task(shared, [&](const Task task, const uint32_t first_step) {
+    uint32_t step = first_step;
+    const auto take = [&](int chunk) {
+      const uint32_t own = step++;
+      if (own % kGateWarps != turn) return;
+      const bool needed = task.solves() && chunk >= 0;
       float4 piece{};
       if (needed) {
-        const sm90::TokenRun run = task.run(task.chunk_at(i));
+        const sm90::TokenRun run = task.run(chunk);
         piece = sum_gates(p, chunked::load_chunk_gates(p, run, lane), run.count, lane);
-        if (step >= Shared::kStages) hint_keys(args, task.keys(task.chunk_at(i)));
       }
-      shared.await_room(step, i);
-      if (needed) store_gates(piece, lane, shared.stage(step).gates);
-      shared.loaded.arrive(step);
-    }
+      shared.await_room(own, first_step);
+      if (needed) store_gates(piece, lane, shared.stage(own).gates);
+      shared.loaded.arrive(own);
+    };
+    task.walk(
+        take, [&](int) { take(-1); }, [&] { take(-1); });
   });
 }
 
 __device__ __forceinline__ void run_storer(const Arguments& args, Shared& shared) {
-  for_each_task(shared, [&](const Task& task, uint32_t step) {
-    const int steps = task.steps();
-    const int tiles = task.tiles(), first_column = task.first_tile() * Tile::kSide;
-    for (int i = 0; i < steps; ++i, ++step) {
-      Stage& stage = shared.stage(step);
-      const bool output = task.chunk_at(i) >= 0 && task.has_output();
-      const bool state = i == steps - 1 && task.target != kNoSlot;
-      const sm90::TokenRun run = task.run(max(0, task.chunk_at(i)));
+  for_each_task(shared, [&](const Task task, uint32_t step) {
+    const auto empty = [&](bool has_any, auto store) {
       shared.done.wait(step);
-      sm90::publish_tiles();  // On behalf of the writers, who have no time for it.
-      if ((output || state) && sm90::elect_one()) {
-        if (state) {
-          for_each_state_tile(args.pool_of(task), args.map_of(task), task.target, task.head,
-                              task.skipped_tile(), stage.tiles(), [](Tile& tile, sm90::TileAt at) {
-                                sm90::store_tile(at, tile, Reuse::kNever);
-                              });
-        } else {
-          for (int j = 0; j < 2; ++j) {
-            if (j < tiles)
-              sm90::store_tile({args.out, run, first_column + j * Tile::kSide}, stage.v[j],
-                               Reuse::kNever);
-          }
-        }
-        sm90::await_stores();
+      if (has_any) {
+        sm90::publish_tiles();  // On behalf of the writers, who have no time for it.
+        if (sm90::elect_one()) store(shared.stage(step)), sm90::await_stores();
       }
-      shared.stored.arrive(step);
-    }
+      shared.stored.arrive(step++);
+    };
+    task.walk(
+        [&](int chunk) {
+          const sm90::TokenRun run = task.run(chunk);
+          empty(task.has_output(), [&](Stage& stage) {
+            const int column = task.kind == JobKind::kLowHalf ? 0 : Tile::kSide;
+            if (!task.is_half()) sm90::store_tile({args.out, run, 0}, stage.v[0], Reuse::kNever);
+            sm90::store_tile({args.out, run, column}, stage.v[1], Reuse::kNever);
+          });
+        },
+        [&](int) { empty(false, [](Stage&) {}); },
+        [&] {
+          empty(true, [&](Stage& stage) {
+            for_each_state_tile(
+                args.pool_of(task), args.map_of(task), task.target, task.head, task.skipped_tile(),
+                stage.tiles(),
+                [](Tile& tile, sm90::TileAt at) { sm90::store_tile(at, tile, Reuse::kNever); });
+          });
+        });
   });
 }
 

@@ -51,11 +51,20 @@ struct Task : Job {
   __device__ int lead() const { return solves() ? min(chunks, 2) : 0; }
   __device__ int start_steps() const { return (source != kNoSlot) + folds; }
   __device__ int steps() const { return chunks + start_steps() + (target != kNoSlot); }
-  /// The chunk of the task's step `i`, or -1.
-  __device__ int chunk_at(int i) const {
-    if (i < lead()) return i;
-    const int chunk = i - start_steps();
-    return chunk >= lead() && chunk < chunks ? chunk : -1;
+
+  /// Calls on_chunk(chunk), on_start(number) or on_end() for each step, in order.
+  template <class OnChunk, class OnStart, class OnEnd>
+  __device__ __forceinline__ void walk(OnChunk on_chunk, OnStart on_start, OnEnd on_end) const {
+    int chunk = 0;
+#pragma unroll 1
+    for (int end = lead(), starts = start_steps();; end = chunks, starts = 0) {
+#pragma unroll 1
+      for (; chunk < end; ++chunk) on_chunk(chunk);
+#pragma unroll 1
+      for (int i = 0; i < starts; ++i) on_start(i);
+      if (chunk == chunks) break;
+    }
+    if (target != kNoSlot) on_end();
   }
 
   __device__ bool solves() const { return place == kNoPlace; }
@@ -80,7 +89,8 @@ __device__ __forceinline__ Summary& summary_of(const Arguments& args, int lane, 
 /// A chunk's operands. A step that moves a state or a transition uses it as plain tiles.
 struct alignas(1024) Stage {
   Tile q[2], k[2];
-  Tile v[2];  ///< v on the way in, the output on the way out
+  /// A whole job's output replaces its v. A half's goes beside it, so the next v need not wait.
+  Tile v[2];
   Record record;
   chunked::ChunkGates gates;
   char room_for_a_state[2 * sizeof(Tile) - sizeof(Record) - sizeof(chunked::ChunkGates)];
@@ -111,10 +121,10 @@ struct Shared {
     task_finished.init(lane, (kChainWarps + 1 + kGateWarps) * kWarpSize);
   }
 
-  /// Waits until all but v may be written for a task's step `i`. A chunk leaves only v's place to
-  /// the storer, but the task before may have left a whole stage.
-  __device__ void await_room(uint32_t step, int i) {
-    (i < int{kStages} ? stored : done).wait(step - kStages);
+  /// Waits until all but v may be written for a step of the task that began at `first`. A chunk
+  /// leaves only v's place to the storer, but the task before may have left a whole stage.
+  __device__ void await_room(uint32_t step, uint32_t first) {
+    (step - first < kStages ? stored : done).wait(step - kStages);
   }
 
   __device__ Stage& stage(uint32_t step) { return stages[step % kStages]; }

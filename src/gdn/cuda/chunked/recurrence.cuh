@@ -22,10 +22,12 @@ class Recurrence {
   /// first pair's. In a half the second warpgroup is idle: it has no rows, but still solves.
   __device__ void run(const Task& task, uint32_t step, State& state) const {
     const bool idle = group_ >= task.tiles(), solves = task.solves();
-    const int chunks = task.chunks;
+    const bool output = task.has_output();
+    const int chunks = task.chunks, tokens = task.end - task.begin;
+    const int tile = task.is_half() ? 1 : group_;
     int chunk = 0;
     do {
-      if (solves) solve_pair(task, chunk, step);
+      if (solves) solve_pair(tokens - chunk * kChunk, step);
       uint32_t passed = 0;
       if (chunk == 0) {
         start(task, idle, step + task.lead(), state);
@@ -35,10 +37,10 @@ class Recurrence {
       const uint32_t end = step + count;
       if (idle) {
         for (; step != end; ++step) skip(step);
-      } else if (task.has_output()) {
-        for (; step != end; ++step) advance<true>(step, state);
+      } else if (output) {
+        for (; step != end; ++step) advance<true>(step, tile, state);
       } else {
-        for (; step != end; ++step) advance<false>(step, state);
+        for (; step != end; ++step) advance<false>(step, tile, state);
       }
       chunk += count;
       step += passed;
@@ -87,13 +89,13 @@ class Recurrence {
 
   /// Each warpgroup solves one of the next two chunks. A solver warpgroup beside the chain would
   /// overlap little: while wgmma runs, other instructions get only one cycle in four.
-  __device__ void solve_pair(const Task& task, int chunk, uint32_t step) const {
+  __device__ void solve_pair(int tokens_left, uint32_t step) const {
     constexpr int kPairBarrier = 1;
-    if (chunk + group_ < task.chunks) {
+    const int count = min(tokens_left - group_ * kChunk, kChunk);
+    if (count > 0) {
       Stage& stage = shared_.stage(step + group_);
       const chunked::Solver<Element, 1> solver(args_.p, shared_.solvers[group_],
                                                kPairBarrier + 1 + group_, warp_, lane_);
-      const int count = task.run(chunk + group_).count;
       shared_.loaded.wait(step + group_);
       solver.run(stage.q, stage.k, count, 1, &stage.gates, &stage.record, [] {});
       sm90::publish_tiles();
@@ -125,9 +127,9 @@ class Recurrence {
     sm90::wgmma_commit();
   }
 
-  /// One chunk. Loads and waits stand where a product is running.
+  /// One chunk, whose output goes to v[tile]. Loads and waits stand where a product is running.
   template <bool kOutput>
-  __device__ void advance(uint32_t step, State& state) const {
+  __device__ void advance(uint32_t step, int tile, State& state) const {
     const Stage& stage = shared_.stage(step);
     const Record& record = stage.record;
     const Operand q(stage.q), k(stage.k);
@@ -135,10 +137,10 @@ class Recurrence {
     constexpr int kBlockBytes = 16 * Tile::kRowBytes;
     float u[32], out[32];
 
-    shared_.loaded.wait(step);
-    const float decay = record.decay;
     uint32_t rounded_state[32];
     sm90::to_operand<Element>(state, rounded_state);
+    shared_.loaded.wait(step);
+    const float decay = record.decay;
     sm90::wgmma_begin(rounded_state);
     sm90::wgmma_nt<Element, kKeySteps>(u, rounded_state, k);
     sm90::wgmma_commit();
@@ -191,12 +193,14 @@ class Recurrence {
     sm90::wgmma_commit();
 
     if constexpr (kOutput) {
+      if (tile != group_) shared_.stored.wait(step - Shared::kStages);
+      const uint32_t results = values + (tile - group_) * sizeof(Tile);
       sm90::wgmma_wait<1>(out);
       uint32_t rounded_out[16];
       sm90::to_operand<Element>(out, rounded_out);
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b)
-        sm90::store_transposed_block(values + b * kBlockBytes, rounded_out + 4 * b);
+        sm90::store_transposed_block(results + b * kBlockBytes, rounded_out + 4 * b);
     }
     sm90::wgmma_wait<0>(state);
     shared_.done.arrive(step);

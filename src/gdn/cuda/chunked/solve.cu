@@ -1,8 +1,11 @@
 // Solves the chunks of long sequences ahead of chain.cu, all at once, on every SM.
 //
-// A block is one solver warpgroup, and an SM holds four. It takes a chunk of one key head at a
-// time, and fetches the next while it works through the value heads. When the chain needs a
-// schedule, one more block writes it.
+// A block fills an SM with four solver warpgroups. Each takes a chunk of one key head at a time,
+// and fetches the next while it works through the value heads. When the chain needs a
+// schedule, one more block writes it. In a relay the chain runs meanwhile, and watches each
+// solver's count of turns.
+
+#include <cuda/atomic>
 
 #include "core/launch.cuh"
 #include "gdn/cuda/addressing.cuh"
@@ -16,8 +19,9 @@ namespace dropforge::gdn::cuda {
 namespace chunked {
 namespace {
 
-constexpr int kThreads = sm90::kWarpgroupSize;
-static_assert(kMaxHeadsPerSolve <= kThreads / kWarpSize, "a warp reads one head's gates");
+constexpr int kSolverWarps = sm90::kWarpgroupSize / kWarpSize;
+constexpr int kThreads = kSolversPerBlock * sm90::kWarpgroupSize;
+static_assert(kMaxHeadsPerSolve <= kSolverWarps, "a warp reads one head's gates");
 
 struct Arguments {
   sm90::RaggedMap q, k, unit_keys;
@@ -26,11 +30,13 @@ struct Arguments {
   Board board;
 };
 
+/// One solver's.
 struct Shared {
   Tile q[2], k[2];
   SolverScratch<kMaxHeadsPerSolve> solver;
   ChunkGates gates[kMaxHeadsPerSolve];
   sm90::Signal<1> loaded;
+  sm90::Signal<1> started;  ///< It has its first tiles.
 };
 
 /// A chunk of one key head, for some value heads from run.head on. It is empty after the last.
@@ -39,7 +45,7 @@ struct Item {
   int place;
 };
 
-/// Walks a block's items: the long sequences' chunks in order, each once for every group of value
+/// Walks a solver's items: the long sequences' chunks in order, each once for every group of value
 /// heads. Each lane holds one sequence of a window that moves along the batch.
 class ItemCursor {
  public:
@@ -51,7 +57,7 @@ class ItemCursor {
     const uint32_t groups = p.value_heads / args_.plan.heads_per_solve;
     const int chunk = item_ / groups;
     const int first_head = item_ % groups * args_.plan.heads_per_solve;
-    item_ += args_.plan.solve_blocks;
+    item_ += args_.plan.solvers();
     uint32_t later;  // the lanes whose sequences end after the chunk
     while ((later = __ballot_sync(kAllLanes, chunk < chunks_through_)) == 0) {
       if (window_ + kWarpSize >= p.sequences) return {};
@@ -122,51 +128,74 @@ __device__ __forceinline__ void store_unit_keys(const Arguments& args, Shared& s
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads, kSolvesPerSm)
+__global__ void __launch_bounds__(kThreads, 1)
     solve_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
-  Shared& shared = memory[0];
   const Params& p = args.p;
-  const int warp = uniform_warp();
+  const int group = uniform_warp() / kSolverWarps, warp = uniform_warp() % kSolverWarps;
   const int lane = threadIdx.x % kWarpSize;
-  const int first_item = int(blockIdx.x) - args.plan.scheduled;
-  if (first_item < 0) {
+  const int block = int(blockIdx.x) - args.plan.scheduled;
+  if (block < 0) {
+    if (group > 0) return;
     hint_sequences(p, threadIdx.x);
     await_previous_kernel();
     write_schedule(p, args.plan, args.board, *reinterpret_cast<ScheduleScratch*>(memory));
     return;
   }
-  if (warp == 0) shared.loaded.init(lane, 1);
-  if (warp == 1 && lane == 0)
+  Shared& shared = memory[group];
+  if (warp == 0) shared.loaded.init(lane, 1), shared.started.init(lane, 1);
+  if (threadIdx.x == kWarpSize)
     sm90::hint_map(args.q.map), sm90::hint_map(args.k.map), hint_sequences(p, 0);
-  shared.solver.init(threadIdx.x);
+  shared.solver.init(threadIdx.x % sm90::kWarpgroupSize);
   sm90::publish_tiles();
   __syncthreads();
-  await_previous_kernel();
+  only_await_previous_kernel();
+  // Neighbouring items go to different blocks, so that few items have an SM each.
+  const int number = group * args.plan.solve_blocks + block;
+  const bool counts = warp == kSolverWarps - 1 && lane == 0;
+  if (args.plan.relayed) {
+    if (counts) args.board.turns[number] = 0;
+    __syncthreads();
+    if (threadIdx.x == kThreads - 1) let_next_kernel_start();
+  } else {
+    cudaTriggerProgrammaticLaunchCompletion();
+  }
 
-  const Solver<Element, kMaxHeadsPerSolve> solver(p, shared.solver, 0, warp, lane);
-  ItemCursor cursor(args, first_item, lane);
+  const int barrier = 1 + group;
+  const Solver<Element, kMaxHeadsPerSolve> solver(p, shared.solver, barrier, warp, lane);
+  ItemCursor cursor(args, number, lane);
   PendingGates gates;
   Item item = cursor.next();
+  // The solver before this one has an earlier item, so it has one too.
+  if (args.plan.staggered && group > 0 && item.run.count > 0) memory[group - 1].started.wait(0);
   start_loads(args, shared, item.run, warp, lane, gates);
-  for (uint32_t step = 0; item.run.count > 0; ++step) {
+  for (uint32_t turn = 0; item.run.count > 0; ++turn) {
     Record* records = args.board.records + int64_t{item.place} * p.value_heads + item.run.head;
     const int heads = args.plan.heads_per_solve;
     if (warp < heads)
       store_gates(sum_gates(p, gates, item.run.count, lane), lane, shared.gates[warp]);
-    __syncthreads();
-    shared.loaded.wait(step);
+    sync_threads<sm90::kWarpgroupSize>(barrier);
+    shared.loaded.wait(turn);
+    if (turn == 0 && counts) shared.started.arrive(0);
     solver.run(shared.q, shared.k, item.run.count, heads, shared.gates, records, [&] {
       if (std::is_same_v<Element, fp16> && p.l2_norm) store_unit_keys(args, shared, item.run, warp);
       item = cursor.next();
       start_loads(args, shared, item.run, warp, lane, gates);
     });
+    if (!args.plan.relayed) continue;
+    sync_threads<sm90::kWarpgroupSize>(barrier);
+    if (counts) {
+      ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(args.board.turns[number])
+          .store(turn + 1, ::cuda::memory_order_release);
+    }
   }
 }
 
+constexpr int kSharedBytes = kSolversPerBlock * sizeof(Shared);
+
 template <class Element>
 auto ready_kernel(Device card) {
-  reserve_shared<solve_kernel<Element>>(sizeof(Shared), card);
+  reserve_shared<solve_kernel<Element>>(kSharedBytes, card);
   return solve_kernel<Element>;
 }
 
@@ -182,7 +211,7 @@ void launch_solve(const Params& p, const ChunkedPlan& plan, const Board& board,
   Arguments args{map_rows(p, p.q, p.key_heads), map_rows(p, p.k, p.key_heads), {}, p, plan, board};
   if (board.unit_keys.data != nullptr) args.unit_keys = map_rows(p, board.unit_keys, p.key_heads);
   const dim3 grid(plan.solve_blocks + plan.scheduled);
-  launch("gdn: the solve kernel", kernel, {grid, kThreads, sizeof(Shared)}, device, stream, args);
+  launch("gdn: the solve kernel", kernel, {grid, kThreads, kSharedBytes}, device, stream, args);
 }
 
 }  // namespace dropforge::gdn::cuda
