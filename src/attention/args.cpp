@@ -132,8 +132,7 @@ void check_operands(const Checker& check, const Args& args, Params& p) {
 Heads check_scales(const Checker& check, const char* name, const std::optional<Tensor>& t,
                    const Params& p) {
   if (!t) return {};
-  check.floats(name, *t);
-  check.shape(name, *t, {}, {p.requests.count, p.k.heads});
+  check.floats(name, *t, {}, {p.requests.count, p.k.heads});
   return {.data = t->data,
           .dtype = t->dtype,
           .outer_stride = t->strides[0],
@@ -153,12 +152,9 @@ Call validate(const Args& args) {
   p.ending = check_ending(check, args.out, args.lse, args.sinks, args.lse_form);
 
   p.scale = args.scale.value_or(1 / std::sqrt(static_cast<float>(p.q.width + p.q_rotary.width)));
-  check.finite("scale", p.scale);
-  check.finite("softcap", p.softcap = args.softcap);
+  check.positive("scale", p.scale);
+  check.not_negative("softcap", p.softcap = args.softcap);
   check.finite("out_scale", p.out_scale = args.out_scale);
-  if (p.scale <= 0) check.fail("scale", "a positive number", to_string(p.scale));
-  if (p.softcap < 0)
-    check.fail("softcap", "a positive number, or 0 for none", to_string(p.softcap));
   check.range("max_sms", args.max_sms, 0, kNoBound);
   check.range("max_q_length", args.max_q_length, 0, kNoBound);
   const bool promised = args.q_offsets && args.max_q_length > 0;

@@ -1,7 +1,5 @@
 #include "attention/operands.h"
 
-#include <string>
-
 #include "attention/requests.h"
 
 namespace dropforge::attention {
@@ -25,8 +23,7 @@ Heads heads_of(const Checker& check, const char* name, const Tensor& t, int firs
 
 Heads check_heads(const Checker& check, const char* name, const Tensor& t, int rank, bool cache) {
   cache&& t.dtype == DType::kFloat8E4M3 ? check.view(name, t) : check.floats(name, t);
-  if (t.rank != rank)
-    check.fail(name, std::to_string(rank) + " axes", "shape " + describe(shape_of(t)));
+  check.axes(name, t, rank);
   return heads_of(check, name, t, 4 - rank);
 }
 
@@ -53,8 +50,7 @@ Ending check_ending(const Checker& check, const Tensor& out, const std::optional
     check.writable("lse", *lse);
   }
   if (sinks) {
-    check.floats("sinks", *sinks);
-    check.shape("sinks", *sinks, {}, {out.shape[out.rank - 2]});
+    check.floats("sinks", *sinks, {}, {out.shape[out.rank - 2]});
     ending.sinks = heads_of(check, "sinks", *sinks, 2);
   }
   return ending;

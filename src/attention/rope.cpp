@@ -84,8 +84,7 @@ class Validator {
     need_positions("the rotation");
     const Tensor& cos = rotation.cos;
     const auto angles = [&](const char* name, const Tensor& t) {
-      check_.floats(name, t);
-      check_.shape(name, t, {}, {cos.shape[0], cos.shape[1]});
+      check_.floats(name, t, {}, {cos.shape[0], cos.shape[1]});
       check_.range(name, t.shape[0], 0, 1 << 30, " positions");
       return Heads{.data = t.data,
                    .dtype = t.dtype,

@@ -45,8 +45,7 @@ Cost cost(const Arguments& x) {
   const auto [in, out, rule] = request_of(x);
   const Checker check = checker_for("quantize", "x", in);
   const gemm::Extent extent = gemm::check_quantized(check, "out", out, gemm::Use::kWrite).extent;
-  check.floats("x", in);
-  check.shape("x", in, {}, {extent.rows, extent.columns});
+  check.floats("x", in, {}, {extent.rows, extent.columns});
   check.shape("out.codes", out.codes, {}, {extent.rows, out.codes.shape[1]});
   return {.bytes = bytes_of(in) + bytes_of(out.codes) + bytes_of(out.scales)};
 }

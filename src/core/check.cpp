@@ -93,30 +93,43 @@ void Checker::floats(const char* name, const Tensor& t) const {
   view(name, t);
 }
 
-Indices Checker::vector(const char* name, const Tensor& t, std::int64_t size) const {
+void Checker::floats(const char* name, const Tensor& t, Extents leading,
+                     std::initializer_list<std::int64_t> trailing) const {
+  floats(name, t);
+  shape(name, t, leading, trailing);
+}
+
+void Checker::integers(const char* name, const Tensor& t) const {
+  if (t.dtype != DType::kInt32 && t.dtype != DType::kInt64) {
+    fail(name, "dtype int32 or int64", dtype_name(t.dtype));
+  }
   view(name, t);
+}
+
+void Checker::rank(const char* name, const Tensor& t, int count) const {
+  view(name, t);
+  axes(name, t, count);
+}
+
+Indices Checker::vector(const char* name, const Tensor& t, std::int64_t size) const {
   shape(name, t, {}, {size});
   return {t.data, size > 1 ? t.strides[0] : 1, t.dtype};
 }
 
 Indices Checker::indices(const char* name, const Tensor& t, std::int64_t size) const {
-  if (t.dtype != DType::kInt32 && t.dtype != DType::kInt64) {
-    fail(name, "dtype int32 or int64", dtype_name(t.dtype));
-  }
+  integers(name, t);
   return vector(name, t, size);
 }
 
 Indices Checker::flags(const char* name, const Tensor& t, std::int64_t size) const {
   dtype(name, t, DType::kBool);
+  view(name, t);
   return vector(name, t, size);
 }
 
 SlotIds Checker::slot_ids(const char* name, const Tensor& t) const {
-  if (t.dtype != DType::kInt32 && t.dtype != DType::kInt64) {
-    fail(name, "dtype int32 or int64", dtype_name(t.dtype));
-  }
-  view(name, t);
-  if (t.rank != 2) fail(name, "a matrix", describe(shape_of(t)));
+  integers(name, t);
+  axes(name, t, 2);
   const auto [tokens, top_k] = std::pair(t.shape[0], t.shape[1]);
   if (tokens > kMaxIndices || top_k > kMaxIndices || tokens * top_k > kMaxIndices) {
     fail(name, "at most 2^30 elements", describe(shape_of(t)));
@@ -144,6 +157,22 @@ void Checker::range(const char* name, std::int64_t value, std::int64_t low, std:
 
 void Checker::finite(const char* name, float value) const {
   if (!std::isfinite(value)) fail(name, "a finite number", std::to_string(value));
+}
+
+void Checker::positive(const char* name, float value) const {
+  finite(name, value);
+  if (value <= 0) fail(name, "a positive number", std::to_string(value));
+}
+
+void Checker::not_negative(const char* name, float value) const {
+  if (std::isfinite(value) && value >= 0) return;
+  fail(name, "a finite number, at least 0", std::to_string(value));
+}
+
+void Checker::axes(const char* name, const Tensor& t, int count) const {
+  if (t.rank == count) return;
+  fail(name, std::to_string(count) + (count == 1 ? " axis" : " axes"),
+       "shape " + describe(shape_of(t)));
 }
 
 void Checker::dtype(const char* name, const Tensor& t, DType expected) const {

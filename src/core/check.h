@@ -34,10 +34,17 @@ class Checker {
   [[noreturn]] void fail(const char* name, const std::string& expected,
                          const std::string& got) const;
 
-  /// A well-formed view on the call's device. The checks from `dtype` on assume this.
+  /// A well-formed view on the call's device. The checks from `axes` on assume this.
   void view(const char* name, const Tensor& t) const;
   /// Such a view of float32, float16 or bfloat16 elements.
   void floats(const char* name, const Tensor& t) const;
+  /// The same, whose shape is `leading` and then `trailing`.
+  void floats(const char* name, const Tensor& t, Extents leading,
+              std::initializer_list<std::int64_t> trailing) const;
+  /// Such a view of int32 or int64 elements.
+  void integers(const char* name, const Tensor& t) const;
+  /// Such a view with this many axes.
+  void rank(const char* name, const Tensor& t, int count) const;
   /// A vector of `size` int32 or int64 elements.
   [[nodiscard]] Indices indices(const char* name, const Tensor& t, std::int64_t size) const;
   /// A vector of `size` bools.
@@ -52,6 +59,15 @@ class Checker {
   void range(const char* name, std::int64_t value, std::int64_t low, std::int64_t high,
              const char* unit = "") const;
   void finite(const char* name, float value) const;
+  void positive(const char* name, float value) const;      ///< and finite
+  void not_negative(const char* name, float value) const;  ///< and finite
+  /// Returns an enumerator that is not past `last`.
+  template <typename Enum>
+  Enum known(const char* name, Enum value, Enum last) const {
+    if (value <= last) return value;
+    fail(name, "one of its enumerators", std::to_string(static_cast<int>(value)));
+  }
+  void axes(const char* name, const Tensor& t, int count) const;
   void dtype(const char* name, const Tensor& t, DType expected) const;
   /// The shape is `leading` and then `trailing`.
   void shape(const char* name, const Tensor& t, Extents leading,

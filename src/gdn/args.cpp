@@ -223,11 +223,11 @@ class Validator {
     // An absent gate keeps Params' default form, under which 0 is no decay and 1 is a beta of 1.
     if (args_.g) {
       p_.g = gate("g", *args_.g, token_shape_, true);
-      p_.decay_form = known("decay_form", args_.decay_form, DecayForm::kBounded);
+      p_.decay_form = check_.known("decay_form", args_.decay_form, DecayForm::kBounded);
     }
     if (args_.beta) {
       p_.beta = gate("beta", *args_.beta, token_shape_, false);
-      p_.beta_form = known("beta_form", args_.beta_form, BetaForm::kTwiceSigmoid);
+      p_.beta_form = check_.known("beta_form", args_.beta_form, BetaForm::kTwiceSigmoid);
     }
     if (args_.a_log) p_.a_log = gate("a_log", *args_.a_log, {}, false);
     if (args_.dt_bias) p_.dt_bias = gate("dt_bias", *args_.dt_bias, {}, p_.g.per_key);
@@ -265,30 +265,22 @@ class Validator {
 
   void read_options() {
     p_.scale = args_.scale ? *args_.scale : 1.0F / std::sqrt(static_cast<float>(p_.key_size));
-    if (!std::isfinite(p_.scale)) check_.fail("scale", "a finite number", std::to_string(p_.scale));
+    check_.finite("scale", p_.scale);
     p_.l2_norm = args_.l2_norm;
     p_.l2_norm_eps = args_.l2_norm_eps;
-    if (!std::isfinite(p_.l2_norm_eps) || p_.l2_norm_eps < 0) {
-      check_.fail("l2_norm_eps", "a finite number, at least 0", std::to_string(p_.l2_norm_eps));
-    }
+    check_.not_negative("l2_norm_eps", p_.l2_norm_eps);
     p_.lower_bound = args_.lower_bound;
     if (!std::isfinite(p_.lower_bound) || p_.lower_bound > 0) {
       check_.fail("lower_bound", "a finite number, at most 0", std::to_string(p_.lower_bound));
     }
     p_.batch_invariant = args_.batch_invariant;
     p_.null_slot = args_.null_slot;
-    p_.backend = known("backend", args_.backend, Backend::kGeneral);
-    p_.update_rule = known("update_rule", args_.update_rule, UpdateRule::kAdditive);
+    p_.backend = check_.known("backend", args_.backend, Backend::kGeneral);
+    p_.update_rule = check_.known("update_rule", args_.update_rule, UpdateRule::kAdditive);
   }
 
   void refuse_checkpoints() const {
     if (args_.checkpoints) check_.fail("checkpoints", "none outside prefill", "some");
-  }
-
-  template <typename Enum>
-  Enum known(const char* name, Enum value, Enum last) const {
-    if (value <= last) return value;
-    check_.fail(name, "one of its enumerators", std::to_string(static_cast<int>(value)));
   }
 
   [[nodiscard]] int head_count(const char* name, std::int64_t count) const {

@@ -10,9 +10,7 @@ namespace {
 using std::to_string;
 
 Activations check_activations(const Checker& check, const Input& input, Quantize quantize) {
-  if (quantize > Quantize::kFp8Per128) {
-    check.fail("quantize", "a known choice", "number " + to_string(static_cast<int>(quantize)));
-  }
+  check.known("quantize", quantize, Quantize::kFp8Per128);
   if (const auto* quantized = std::get_if<Quantized>(&input)) {
     if (quantize != Quantize::kNone) {
       check.fail("quantize", "none, as a is quantised already", "a format");

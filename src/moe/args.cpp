@@ -40,8 +40,7 @@ void check_groups(const Checker& check, const RouteArgs& args, int experts) {
 }  // namespace
 
 Table check_table(const Checker& check, const char* name, const Tensor& t, int rank) {
-  check.view(name, t);
-  if (t.rank != rank) check.fail(name, rank == 1 ? "a vector" : "a matrix", describe(shape_of(t)));
+  check.rank(name, t, rank);
   const std::int64_t rows = rank == 1 ? 1 : t.shape[0];
   const std::int64_t columns = t.shape[rank - 1];
   check.range(name, rows, 0, kMaxCount, " rows");
@@ -71,7 +70,7 @@ RouteParams validate_route(const RouteArgs& args) {
   check.range("logits", experts, 1, kMaxExperts, " experts");
   check.shape("ids", args.ids, {}, {tokens, p.ids.columns});
   check.shape("weights", args.weights, {}, {tokens, p.ids.columns});
-  check.range("score", static_cast<int>(args.score), 0, static_cast<int>(Score::kSqrtSoftplus));
+  check.known("score", args.score, Score::kSqrtSoftplus);
   check_groups(check, args, experts);
   check.finite("scale", p.scale);
   check.finite("shared_weight", p.shared_weight);
@@ -84,8 +83,7 @@ RouteParams validate_route(const RouteArgs& args) {
   check.range("top_k", p.top_k, 1, kMaxChoices - shared,
               shared != 0 ? ", beside the shared expert" : "");
   if (args.bias) {
-    check.floats("bias", *args.bias);
-    check.shape("bias", *args.bias, {}, {experts});
+    check.floats("bias", *args.bias, {}, {experts});
     p.bias = check_table(check, "bias", *args.bias, 1);
   }
   if (args.shared_logits) {
@@ -111,9 +109,7 @@ AlignParams validate_align(const char* op, const Tensor& ids, const Alignment& o
       .experts = out.experts,
       .block_size = out.block_size,
       .drop_absent = out.drop_absent && out.expert_map};
-  if (ids.dtype != DType::kInt32 && ids.dtype != DType::kInt64) {
-    check.fail("ids", "dtype int32 or int64", dtype_name(ids.dtype));
-  }
+  check.integers("ids", ids);
   check.shape("total", out.total, {}, {1});
   const std::int64_t capacity =
       aligned_capacity(std::int64_t{p.ids.rows} * p.ids.columns, p.experts, p.block_size);

@@ -23,12 +23,11 @@ bool is_one_row(const std::optional<Tensor>& t) {
 }
 
 void check_options(const Checker& check, const ActivateArgs& args) {
-  check.range("activation", static_cast<int>(args.activation), 0,
-              static_cast<int>(Activation::kGeluTanh));
+  check.known("activation", args.activation, Activation::kGeluTanh);
   check.finite("x_scale", args.x_scale);
   check.finite("out_scale", args.out_scale);
   check.finite("up_offset", args.up_offset);
-  if (args.limit) check_number(check, "limit", *args.limit, Sign::kPositive);
+  if (args.limit) check.positive("limit", *args.limit);
   if (!args.up && args.up_offset != 0) {
     check.fail("up_offset", "0, as there is no up", std::to_string(args.up_offset));
   }

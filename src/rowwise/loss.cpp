@@ -93,7 +93,7 @@ class Planner {
         projection_ != nullptr ? projection_->weight.shape[0] : leader_.shape[leader_.rank - 1];
     if (projection_ != nullptr) {
       const auto& [hidden, weight, bias, chunk_rows] = *projection_;
-      if (hidden.rank != 2) check_.fail("hidden", "a matrix", describe(shape_of(hidden)));
+      check_.axes("hidden", hidden, 2);
       check_.dtype("weight", weight, hidden.dtype);
       check_.view("weight", weight);
       check_.shape("weight", weight, {}, {classes, hidden.shape[1]});
@@ -107,14 +107,13 @@ class Planner {
   }
 
   void check_options() {
-    check_.range("reduction", static_cast<int>(args_.reduction), 0,
-                 static_cast<int>(Reduction::kMean));
+    check_.known("reduction", args_.reduction, Reduction::kMean);
     if (!(args_.smoothing >= 0 && args_.smoothing <= 1)) {
       check_.fail("smoothing", "0 to 1", std::to_string(args_.smoothing));
     }
     check_.finite("z_scale", args_.z_scale);
-    check_number(check_, "logit_scale", args_.logit_scale, Sign::kPositive);
-    check_number(check_, "softcap", args_.softcap, Sign::kNotNegative);
+    check_.positive("logit_scale", args_.logit_scale);
+    check_.not_negative("softcap", args_.softcap);
     p_.ignore_index = args_.ignore_index;
     p_.smoothing = args_.smoothing;
     p_.z_scale = args_.z_scale;
@@ -136,9 +135,7 @@ class Planner {
       check_.writable(name, *t);
       return values(name, *t, reduces() ? Extents{} : each);
     };
-    if (const DType type = args_.labels.dtype; type != DType::kInt32 && type != DType::kInt64) {
-      check_.fail("labels", "dtype int32 or int64", dtype_name(type));
-    }
+    check_.integers("labels", args_.labels);
     p_.labels = values("labels", args_.labels, each);
     p_.outputs = {result("loss", args_.loss), result("z_loss", args_.z_loss),
                   result("accuracy", args_.accuracy)};

@@ -13,8 +13,7 @@ namespace {
 Rows check_modulation(const Checker& check, const char* name, const std::optional<Tensor>& t,
                       std::int64_t rows, std::int64_t width) {
   if (!t) return {};
-  check.floats(name, *t);
-  check.shape(name, *t, leading_axes(*t), {width});
+  check.floats(name, *t, leading_axes(*t), {width});
   if (rows == 0) return {};
   const std::int64_t own = count_of(leading_axes(*t));
   if (own == 0 || rows % own != 0) {
@@ -42,7 +41,7 @@ NormParams plan(const NormArgs& args) {
   if (args.sum_out && !is_empty(x) && args.sum_out->data == args.out.data) {
     check.fail("sum_out", "memory of its own", "that of out");
   }
-  check_number(check, "eps", args.eps, Sign::kNotNegative);
+  check.not_negative("eps", args.eps);
   check.finite("weight_offset", args.weight_offset);
 
   NormParams p{.width = static_cast<int>(width),

@@ -1,7 +1,6 @@
 #include "rowwise/operands.h"
 
 #include <limits>
-#include <string>
 
 namespace dropforge::rowwise {
 
@@ -54,18 +53,8 @@ void check_output_as(const Checker& check, const char* name, const std::optional
 
 Rows check_vector(const Checker& check, const char* name, const std::optional<Tensor>& t,
                   std::int64_t width) {
-  if (t) {
-    check.floats(name, *t);
-    check.shape(name, *t, {}, {width});
-  }
+  if (t) check.floats(name, *t, {}, {width});
   return rows_of(t);
-}
-
-void check_number(const Checker& check, const char* name, float value, Sign sign) {
-  check.finite(name, value);
-  if (sign == Sign::kPositive ? value > 0 : value >= 0) return;
-  check.fail(name, sign == Sign::kPositive ? "a positive number" : "a number that is not negative",
-             std::to_string(value));
 }
 
 }  // namespace dropforge::rowwise

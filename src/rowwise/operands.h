@@ -37,10 +37,6 @@ void check_output_as(const Checker& check, const char* name, const std::optional
 Rows check_vector(const Checker& check, const char* name, const std::optional<Tensor>& t,
                   std::int64_t width);
 
-/// The numbers that an argument may be.
-enum class Sign : std::uint8_t { kPositive, kNotNegative };
-void check_number(const Checker& check, const char* name, float value, Sign sign);
-
 /// The columns in a piece.
 constexpr int piece_width(DType dtype, bool wide) {
   return wide ? kPieceBytes / dtype_size(dtype) : 1;

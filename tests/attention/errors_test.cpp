@@ -77,7 +77,7 @@ TEST_P(Refusals, OfTables) {
   expect_refused(
       Cache::kPageTable,
       {{"page_table: expected shape [2, 5], got [1, 5]", [&](Args& x) { table(x).shape[0] = 1; }},
-       {"page_table: expected a matrix, got [2]", [&](Args& x) { table(x).rank = 1; }},
+       {"page_table: expected 2 axes, got shape [2]", [&](Args& x) { table(x).rank = 1; }},
        {"page_table: expected dtype int32 or int64",
         [&](Args& x) { table(x).dtype = DType::kFloat32; }},
        {"k_lengths: expected shape [2], got [1]", [](Args& x) { x.k_lengths->shape[0] = 1; }},

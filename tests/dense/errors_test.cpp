@@ -36,7 +36,7 @@ TEST_P(Refusals, Multiply) {
   const auto gated = [](Args& c) -> dense::Gate& { return c.gate.emplace(dense::Gate{c.b}); };
   const Mistake<Args> mistakes[] = {
       {"a: expected dtype float32, float16, bf", [](Args& c) { c.a.dtype = DType::kUInt8; }},
-      {"a: expected a matrix, got [3]", [](Args& c) { c.a.rank = 1; }},
+      {"a: expected 2 axes, got shape [3]", [](Args& c) { c.a.rank = 1; }},
       {"a: expected sizes of at most 2^30", [](Args& c) { c.a.shape[0] = (1 << 30) + 1; }},
       {"b: expected dtype bfloat16, got float16", [](Args& c) { c.b.dtype = DType::kFloat16; }},
       {"b: expected shape [4, 5], got [4, 6]", [](Args& c) { c.b.shape[1] = 6; }},
@@ -53,7 +53,8 @@ TEST_P(Refusals, Multiply) {
       {"beta: expected a finite number", [](Args& c) { c.beta = INFINITY; }},
       {"num_sms: expected 1 to", [](Args& c) { c.num_sms = 0; }},
       {"gate: expected shape [4, 5], got [3, 5]", [&](Args& c) { gated(c).weights = c.a; }},
-      {"activation: expected a known one", [&](Args& c) { gated(c).activation = Activation{9}; }},
+      {"activation: expected one of its enumerators, got 9",
+       [&](Args& c) { gated(c).activation = Activation{9}; }},
       {"bias: expected none, as there is a gate", [&](Args& c) { gated(c); }},
       {"beta: expected 0, as there is a gate", [&](Args& c) { gated(c), c.bias = {}, c.beta = 1; }},
   };

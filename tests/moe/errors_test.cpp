@@ -57,7 +57,7 @@ TEST_P(Refusals, Route) {
   expect_refused(
       "moe.route", [](const Call& c) { moe::route(c.args, c.out); },
       {{"logits: expected dtype float32", [](Call& c) { c.args.logits.dtype = DType::kInt32; }},
-       {"logits: expected a matrix, got [3]", [](Call& c) { c.args.logits.rank = 1; }},
+       {"logits: expected 2 axes, got shape [3]", [](Call& c) { c.args.logits.rank = 1; }},
        {"logits: expected 1 to 1024 experts, got 1025", with_groups(1025, 1, 1)},
        {"logits: expected 1 to 1024 experts, got 0", with_groups(0, 1, 1)},
        {"groups: expected 1 to 32, got 0", with_groups(8, 0, 1)},

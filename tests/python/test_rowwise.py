@@ -222,7 +222,7 @@ X = torch.ones(6, 8)
         (rms_norm, {"shift": X[:0]}, "shift: expected a number of rows that divides x's 6, got 0"),
         (rms_norm, {"shift": X[:, :4]}, "shift: expected shape"),
         (rms_norm, {"scale": X[0, 0]}, "scale: expected shape"),
-        (rms_norm, {"eps": -1.0}, "eps: expected a number that is not negative"),
+        (rms_norm, {"eps": -1.0}, "eps: expected a finite number, at least 0"),
     ],
 )
 def test_refusals(function, changes, message):

@@ -48,7 +48,7 @@ class Validator {
     p_.scale = args_.scale.value_or(1 / std::sqrt(static_cast<float>(width)));
     check_.finite("scale", p_.scale);
 
-    check_rank(check_, "out", args_.out, rank());
+    check_.rank("out", args_.out, rank());
     const std::int64_t value_width = args_.out.shape[rank() - 1];
     check_.range("out", value_width, 1, attention::kMaxValueWidth, " columns");
     p_.out = attention::check_output(check_, "out", args_.out, args_.q, value_width);
@@ -82,7 +82,7 @@ class Validator {
       return t && t->shape[rank() - 2] == 1 ? 1 : kv_heads;
     };
     const int first = 4 - rank();
-    check_rank(check_, names.indices, keys.indices, rank());
+    check_.rank(names.indices, keys.indices, rank());
     const std::int64_t width = keys.indices.shape[rank() - 1];
     s.indices = check_integers(check_, names.indices, keys.indices, tokens(),
                                {heads_of(keys.indices), width}, first);

@@ -25,13 +25,6 @@ const Format& check_packed(const Checker& check, const char* name, const Tensor&
 
 }  // namespace
 
-void check_rank(const Checker& check, const char* name, const Tensor& t, int rank) {
-  check.view(name, t);
-  if (t.rank != rank) {
-    check.fail(name, std::to_string(rank) + " axes", "shape " + describe(shape_of(t)));
-  }
-}
-
 Cache check_cache(const Checker& check, const char* name, const Tensor& t) {
   const bool packed = t.dtype == DType::kUInt8;
   Tensor bytes = t;
@@ -45,10 +38,7 @@ Cache check_cache(const Checker& check, const char* name, const Tensor& t) {
 Integers check_integers(const Checker& check, const char* name, const std::optional<Tensor>& t,
                         Extents leading, std::initializer_list<std::int64_t> trailing, int first) {
   if (!t) return {};
-  if (t->dtype != DType::kInt32 && t->dtype != DType::kInt64) {
-    check.fail(name, "dtype int32 or int64", dtype_name(t->dtype));
-  }
-  check.view(name, *t);
+  check.integers(name, *t);
   check.shape(name, *t, leading, trailing);
   Integers integers{.values = {t->data, 1, t->dtype}};
   for (int axis = 0; axis < t->rank; ++axis) {
@@ -61,8 +51,7 @@ Integers check_integers(const Checker& check, const char* name, const std::optio
 Heads check_matrix(const Checker& check, const char* name, const std::optional<Tensor>& t,
                    std::int64_t rows, std::int64_t columns) {
   if (!t) return {};
-  check.floats(name, *t);
-  check.shape(name, *t, {}, {rows, columns});
+  check.floats(name, *t, {}, {rows, columns});
   Tensor heads = *t;
   heads.shape[heads.rank++] = 1;
   return attention::check_heads(check, name, heads, 3);

@@ -21,6 +21,4 @@ Integers check_integers(const Checker& check, const char* name, const std::optio
 Heads check_matrix(const Checker& check, const char* name, const std::optional<Tensor>& t,
                    std::int64_t rows, std::int64_t columns);
 
-void check_rank(const Checker& check, const char* name, const Tensor& t, int rank);
-
 }  // namespace dropforge::sparse

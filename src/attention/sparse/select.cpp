@@ -26,7 +26,7 @@ Pages check_pages(const Checker& check, const char* name, const std::optional<Pa
                   int rows, int page_size) {
   if (!paging) return {};
   const Tensor& table = paging->table;
-  check_rank(check, name, table, 2);
+  check.rank(name, table, 2);
   check.range("page_size", page_size, 1, kMostIndices);
   Pages pages{.table = check_integers(check, name, table, shape_of(table), {}),
               .requests = check_integers(check, "requests", paging->requests, {}, {rows}),
@@ -67,7 +67,7 @@ Scoring check_indexer(const Checker& check, const Indexer& indexer, const Ranges
 Ranking check_choice(const Checker& check, const Choice& out, const RowRanges& ranges, int rows) {
   const Tensor& indices = out.indices;
   check.dtype("out", indices, DType::kInt32);
-  check_rank(check, "out", indices, 2);
+  check.rank("out", indices, 2);
   check.shape("out", indices, {}, {rows, indices.shape[1]});
   check.range("out", indices.shape[1], 0, kMostIndices, " columns");
   check.writable("out", indices);
@@ -121,7 +121,7 @@ void score(const Indexer& indexer, const Ranges& ranges, const Scores& out, Stre
   const Checker check = checker_for("sparse.score", "q", indexer.q);
   Scoring p = check_indexer(check, indexer, ranges);
   check.dtype("out", out.values, DType::kFloat32);
-  check_rank(check, "out", out.values, 2);
+  check.rank("out", out.values, 2);
   p.out = check_matrix(check, "out", out.values, p.rows, out.values.shape[1]);
   check.writable("out", out.values);
   p.columns = p.out.heads;
@@ -132,7 +132,7 @@ void score(const Indexer& indexer, const Ranges& ranges, const Scores& out, Stre
 
 void top_k(const Tensor& scores, const Ranges& ranges, const Choice& out, Stream stream) {
   const Checker check = checker_for("sparse.topk", "scores", scores);
-  check_rank(check, "scores", scores, 2);
+  check.rank("scores", scores, 2);
   const Heads values = check_matrix(check, "scores", scores, scores.shape[0], scores.shape[1]);
   Ranking p =
       check_choice(check, out, check_ranges(check, ranges, values.rows, values.heads), values.rows);

@@ -8,7 +8,7 @@ namespace dropforge::sparse {
 
 void append(const Tensor& x, const Tensor& slots, const Tensor& cache, Stream stream) {
   const Checker check = checker_for("sparse.append", "x", x);
-  check_rank(check, "x", x, 2);
+  check.rank("x", x, 2);
   check.dtype("cache", cache, DType::kUInt8);
   Append work{.cache = check_cache(check, "cache", cache)};
   check.writable("cache", cache);
@@ -23,7 +23,7 @@ void append(const Tensor& x, const Tensor& slots, const Tensor& cache, Stream st
 void pool(const Tensor& cache, const Tensor& slots, const Tensor& out, Stream stream) {
   const Checker check = checker_for("sparse.pool", "cache", cache);
   Pool work{.cache = check_cache(check, "cache", cache)};
-  check_rank(check, "slots", slots, 2);
+  check.rank("slots", slots, 2);
   work.slots = check_integers(check, "slots", slots, shape_of(slots), {});
   work.out = attention::check_heads(check, "out", out, 3);
   check.shape("out", out, {}, {slots.shape[0], work.cache.heads.heads, work.cache.width()});

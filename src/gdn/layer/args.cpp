@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <string>
@@ -18,16 +17,6 @@ constexpr std::int64_t kMaxCount = std::numeric_limits<int>::max();
 /// The stride of an axis, or 0 if it is never stepped along.
 std::int64_t stride_of(const Tensor& t, int axis) {
   return axis >= 0 && t.shape[axis] > 1 && !is_empty(t) ? t.strides[axis] : 0;
-}
-
-void check_device(const Checker& check, const char* name, const Tensor& t) {
-  if (t.device.kind != Device::Kind::kWebGpu) return;
-  check.fail(name, "a CPU or CUDA tensor", "one on " + describe(t.device));
-}
-
-Activation read_activation(const Checker& check, const char* name, Activation activation) {
-  if (activation <= Activation::kSigmoid) return activation;
-  check.fail(name, "one of its enumerators", std::to_string(static_cast<int>(activation)));
 }
 
 /// The number of elements in the first `axes` of `t`.
@@ -51,8 +40,7 @@ std::int64_t token_stride(const Checker& check, const char* name, const Tensor& 
 
 /// A vector with an element for each channel.
 Sheets read_vector(const Checker& check, const char* name, const Tensor& t, std::int64_t size) {
-  check.floats(name, t);
-  check.shape(name, t, {}, {size});
+  check.floats(name, t, {}, {size});
   return Sheets::of(t.data, t.dtype, 0, stride_of(t, 0), 0);
 }
 
@@ -98,7 +86,7 @@ class ConvReader {
     p_.weight =
         Sheets::of(weight.data, weight.dtype, 0, stride_of(weight, 0), stride_of(weight, 1));
     if (conv_.bias) p_.bias = read_vector(check_, "conv.bias", *conv_.bias, channels);
-    p_.activation = read_activation(check_, "conv.activation", conv_.activation);
+    p_.activation = check_.known("conv.activation", conv_.activation, Activation::kSigmoid);
   }
 
   void read_state(const Tensor& state) {
@@ -196,7 +184,6 @@ class BatchReader {
  private:
   void read_sequences() {
     const Tensor& x = args_.x;
-    check_device(check_, "x", x);
     check_.floats("x", x);
     if (x.rank != 2 && x.rank != 3) {
       check_.fail("x", "shape [T, C] or [B, S, C]", describe(shape_of(x)));
@@ -311,11 +298,9 @@ NormParams read_norm(const Checker& check, const char* name, const Tensor& x, co
   p.size = static_cast<int>(x.shape[x.rank - 1]);
   p.weight = read_vector(check, "norm.weight", norm.weight, p.size);
   p.dtype = x.dtype;
-  p.activation = read_activation(check, "norm.activation", norm.activation);
+  p.activation = check.known("norm.activation", norm.activation, Activation::kSigmoid);
   p.eps = norm.eps;
-  if (!std::isfinite(p.eps) || p.eps < 0) {
-    check.fail("norm.eps", "a finite number, at least 0", std::to_string(p.eps));
-  }
+  check.not_negative("norm.eps", p.eps);
   if (p.tokens > 0 && p.out.data == p.z.data)
     check.fail("out", "memory of its own", "that of norm.z");
   return p;
@@ -367,7 +352,7 @@ void check_decodes(const Checker& check, const LayerArgs& args, const Params& p)
 }  // namespace
 
 ConvCall validate_conv(const ConvArgs& args) {
-  const Checker check(kConvName, args.x.device);
+  const Checker check = checker_for(kConvName, "x", args.x);
   ConvCall call{BatchReader(check, args).read()};
   ConvReader reader(check, args.conv, call.batch);
   call.conv = reader.read("x", args.x, args.drafts, args.checkpoints);
@@ -384,8 +369,7 @@ ConvCall validate_conv(const ConvArgs& args) {
 }
 
 NormParams validate_norm(const Tensor& x, const Norm& norm, const Tensor& out) {
-  const Checker check(kNormName, x.device);
-  check_device(check, "x", x);
+  const Checker check = checker_for(kNormName, "x", x);
   check.floats("x", x);
   const NormParams p = read_norm(check, "x", x, norm, out);
   check_in_place(check, x, out);
@@ -394,11 +378,10 @@ NormParams validate_norm(const Tensor& x, const Norm& norm, const Tensor& out) {
 
 LayerParams validate_layer(const LayerArgs& args) {
   const Args& recurrence = args.recurrence;
-  const Checker check(kLayerName, recurrence.qkv ? recurrence.qkv->device : Device{});
+  const Checker check = checker_for(kLayerName, "qkv", recurrence.qkv.value_or(Tensor{}));
   if (!recurrence.qkv) check.fail("qkv", "a tensor", "none");
   if (recurrence.final_state)
     check.fail("final_state", "none, but final_state_indices", "a tensor");
-  check_device(check, "qkv", *recurrence.qkv);
 
   LayerParams p{phase_of(args)};
   p.recurrence = read_recurrence(args, p.phase);

@@ -15,8 +15,7 @@ constexpr std::int64_t kMaxSide = 1 << 30;
 constexpr std::int64_t kMaxResults = std::int64_t{1} << 40;  ///< so that an int counts their tiles
 
 Matrix check_matrix(const Checker& check, const char* name, const Tensor& t) {
-  check.view(name, t);
-  if (t.rank != 2) check.fail(name, "a matrix", describe(shape_of(t)));
+  check.rank(name, t, 2);
   if (std::max(t.shape[0], t.shape[1]) > kMaxSide) {
     check.fail(name, "sizes of at most 2^30", describe(shape_of(t)));
   }
@@ -41,16 +40,14 @@ void check_results(const Checker& check, const char* name, std::int64_t rows,
 }
 
 Matrix check_out(const Checker& check, const Tensor& t, int rows, int columns) {
-  check.floats("out", t);
-  check.shape("out", t, {}, {rows, columns});
+  check.floats("out", t, {}, {rows, columns});
   check_results(check, "out", rows, columns);
   check.writable("out", t);
   return check_matrix(check, "out", t);
 }
 
 Matrix check_bias(const Checker& check, const Tensor& t, int columns) {
-  check.floats("bias", t);
-  check.shape("bias", t, {}, {columns});
+  check.floats("bias", t, {}, {columns});
   return {t.data, t.dtype, 1, columns, 0, columns > 1 ? t.strides[0] : 0};
 }
 
@@ -58,12 +55,8 @@ void add_gate(const Checker& check, const Gate& gate, Params& p) {
   check.dtype("gate", gate.weights, p.a.dtype);
   p.gate = check_matrix(check, "gate", gate.weights);
   check.shape("gate", gate.weights, {}, {p.b.rows, p.b.columns});
-  if (gate.activation > Activation::kGeluTanh) {
-    check.fail("activation", "a known one",
-               "number " + std::to_string(static_cast<int>(gate.activation)));
-  }
   p.gated = true;
-  p.activation = gate.activation;
+  p.activation = check.known("activation", gate.activation, Activation::kGeluTanh);
 }
 
 Call start_call(const Checker& check, Device device, std::optional<int> num_sms, Backend backend) {

@@ -102,8 +102,7 @@ class LayoutReader {
 };
 
 void check_gate(const Checker& check, const Gate& gate) {
-  check.range("gate.order", static_cast<int>(gate.order), 0,
-              static_cast<int>(Gate::Order::kUpFirst));
+  check.known("gate.order", gate.order, Gate::Order::kUpFirst);
   check.finite("gate.alpha", gate.alpha);
   check.finite("gate.offset", gate.offset);
   if (!(gate.limit > 0)) check.fail("gate.limit", "a positive number", to_string(gate.limit));

@@ -72,8 +72,7 @@ LayerShape check_shape(const Checker& check, const Input& x, const Experts& expe
   if (!quantized && leader.dtype != DType::kBFloat16 && leader.dtype != DType::kFloat16) {
     check.fail("x", "dtype bfloat16 or float16", dtype_name(leader.dtype));
   }
-  check.floats("out", out);
-  check.shape("out", out, Extents(suitable).last(rank), {});
+  check.floats("out", out, Extents(suitable).last(rank), {});
   check.writable("out", out);
   return {leader.device, quantized ? DType::kBFloat16 : leader.dtype, static_cast<int>(count),
           static_cast<int>(hidden), static_cast<int>(rows / 2)};
@@ -101,8 +100,7 @@ LayerCall validate(const LayerArgs& args) {
   check.range("ids", top_k, 1, kMaxChoices, " choices for a token");
   check.range("ids", combine.out.rows * top_k, 0, kMaxSize, " slots");
   combine.top_k = static_cast<int>(top_k);
-  check.floats("weights", routing.weights);
-  check.shape("weights", routing.weights, shape_of(routing.ids), {});
+  check.floats("weights", routing.weights, shape_of(routing.ids), {});
   if (!args.weigh_inputs) combine.weights = check_table(check, "weights", routing.weights, 2);
 
   check.range("first_expert", args.first_expert, 0, kMaxExperts + 1 - shape.experts);

@@ -62,7 +62,7 @@ TEST_P(Refusals, Activations) {
        {"a", "negative stride", [](Args& x) { dense_a(x).strides[0] = -256; }},
        {"a", "at most 2^30", [](Args& x) { dense_a(x).shape[0] = std::int64_t{1} << 32; }},
        {"a", "got webgpu", [](Args& x) { dense_a(x).device.kind = Device::Kind::kWebGpu; }},
-       {"quantize", "got number 9", [](Args& x) { x.quantize = static_cast<Quantize>(9); }}});
+       {"quantize", "enumerators, got 9", [](Args& x) { x.quantize = static_cast<Quantize>(9); }}});
   expect_refused("nvfp4 x nvfp4", {{"quantize", "quantised already",
                                     [](Args& x) { x.quantize = Quantize::kMxfp4; }}});
 }

@@ -23,9 +23,7 @@ class Validator {
     check_operands();
     check_gates();
     check_blocks();
-    if (!args_.scale) return;
-    check_.finite("scale", *args_.scale);
-    if (*args_.scale <= 0) check_.fail("scale", "a positive number", std::to_string(*args_.scale));
+    if (args_.scale) check_.positive("scale", *args_.scale);
   }
 
  private:
@@ -67,8 +65,7 @@ class Validator {
   void check_gates() const {
     const auto check_gate = [&](const char* name, const std::optional<Tensor>& gate) {
       if (!gate) return;
-      check_.floats(name, *gate);
-      check_.shape(name, *gate, tokens(), {heads_});
+      check_.floats(name, *gate, tokens(), {heads_});
     };
     check_gate("g_cmp", args_.g_cmp);
     check_gate("g_slc", args_.g_slc);
@@ -88,7 +85,7 @@ class Validator {
     check_integers(check_, "block_counts", args_.block_counts, tokens(),
                    {heads_of(args_.block_counts)});
     if (const std::optional<Tensor>& indices = args_.block_indices) {
-      check_rank(check_, "block_indices", *indices, rank_);
+      check_.rank("block_indices", *indices, rank_);
       const std::int64_t count = indices->shape[rank_ - 1];
       check_integers(check_, "block_indices", indices, tokens(), {heads_of(indices), count});
       check_.range("block_indices", count, 0, kMostIndices / args_.block_size, " for a token");
