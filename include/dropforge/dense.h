@@ -28,8 +28,8 @@ struct Args {
   float alpha = 1;
   float beta = 0;            ///< With 0, `out` is never read.
   std::optional<Gate> gate;  ///< It takes no bias and no beta.
-  /// The most SMs that the call may occupy. It changes no bit of the result.
-  std::optional<int> num_sms;
+  /// The most SMs that the call may occupy, or 0 for all. It changes no bit of the result.
+  int max_sms = 0;
   Backend backend = Backend::kAuto;
 };
 
@@ -46,7 +46,7 @@ struct MlpArgs {
   Tensor down;  ///< [N, I]
   Tensor out;   ///< [M, N], any floating dtype
   Activation activation = Activation::kSilu;
-  std::optional<int> num_sms;  ///< as in Args
+  int max_sms = 0;  ///< as in Args
   Backend backend = Backend::kAuto;
 };
 

@@ -36,7 +36,7 @@ attend = _native.operator(
         "out_scale": "float",
         "lse_form.base_2": "bool",
         "lse_form.empty": "float",
-        "max_sms": "int",
+        "max_sms": "SymInt",
         "backend": "str",
     },
 )

@@ -2,7 +2,7 @@
 
 from dropforge import _native
 
-_OPTIONS = {"activation": "str", "num_sms": "SymInt?", "backend": "str"}
+_OPTIONS = {"activation": "str", "max_sms": "SymInt", "backend": "str"}
 
 multiply = _native.operator(
     "dense_multiply",

@@ -26,7 +26,7 @@ def multiply(
     activation: Activation = "silu",
     out: Tensor | None = None,
     dtype: torch.dtype | None = None,
-    num_sms: int | None = None,
+    max_sms: int = 0,
     backend: Backend = "auto",
 ) -> Tensor:
     """Computes alpha * a @ b.T + bias + beta * out, and returns `out`.
@@ -40,7 +40,7 @@ def multiply(
         activation: Of the gate alone. Without one, any but the default is refused.
         out: [M, N], of any floating dtype. It must not overlap an input.
         dtype: Of a new `out`. By default that of `a`, or bfloat16 for FP8.
-        num_sms: The most SMs that the call may occupy. It changes no bit of the result.
+        max_sms: The most SMs that the call may occupy, or 0 for all. No bit depends on it.
         backend: "general" keeps to the GPU kernel that needs nothing of Hopper.
     """
     if gate is None and activation != "silu":
@@ -52,7 +52,7 @@ def multiply(
         own = torch.bfloat16 if a.dtype == torch.float8_e4m3fn else a.dtype
         out = a.new_empty(*shape, dtype=dtype or own)
     _dense_ops.multiply[_native.route(out)](
-        a, b, out, bias, alpha, beta, gate, activation, num_sms, backend
+        a, b, out, bias, alpha, beta, gate, activation, max_sms, backend
     )
     return out
 
@@ -65,7 +65,7 @@ def mlp(
     *,
     activation: Activation = "silu",
     out: Tensor | None = None,
-    num_sms: int | None = None,
+    max_sms: int = 0,
     backend: Backend = "auto",
 ) -> Tensor:
     """Computes (activation(x @ gate.T) * (x @ up.T)) @ down.T, and returns `out`.
@@ -76,12 +76,12 @@ def mlp(
         x: [M, K], bfloat16, float16 or float32.
         gate, up, down: [I, K], [I, K] and [N, I], of x's dtype.
         out: [M, N], of any floating dtype.
-        num_sms, backend: As for `multiply`.
+        max_sms, backend: As for `multiply`.
     """
     if out is None:
         shape = _rows("dense.mlp", "x", x), _rows("dense.mlp", "down", down)
         out = x.new_empty(*shape)
-    _dense_ops.mlp[_native.route(out)](x, gate, up, down, out, activation, num_sms, backend)
+    _dense_ops.mlp[_native.route(out)](x, gate, up, down, out, activation, max_sms, backend)
     return out
 
 

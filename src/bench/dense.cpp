@@ -90,7 +90,7 @@ dense::Args args_of(const Arguments& x) {
                    .out = x.tensor("out"),
                    .alpha = static_cast<float>(x.scalar("alpha")),
                    .beta = static_cast<float>(x.scalar("beta"))};
-  if (const int num_sms = x.count("num_sms"); num_sms != 0) args.num_sms = num_sms;
+  args.max_sms = x.count("num_sms");
   return args;
 }
 

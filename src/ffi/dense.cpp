@@ -22,11 +22,6 @@ std::optional<dense::Gate> read_dense_gate(Call& call) {
   return dense::Gate{*weights, activation};
 }
 
-std::optional<int> read_num_sms(Call& call) {
-  if (call.skip_none()) return std::nullopt;
-  return call.int32("num_sms");
-}
-
 Any dense_multiply(PackedArgs packed) {
   Call call("dense.multiply", packed);
   const dense::Args args{.a = call.cache_tensor("a"),
@@ -36,7 +31,7 @@ Any dense_multiply(PackedArgs packed) {
                          .alpha = call.real("alpha"),
                          .beta = call.real("beta"),
                          .gate = read_dense_gate(call),
-                         .num_sms = read_num_sms(call),
+                         .max_sms = call.int32("max_sms"),
                          .backend = read_backend(call)};
   const Scratch scratch(dense::workspace_bytes(args), args.out.device);
   dense::multiply(args, scratch.workspace(), current_stream(args.out.device));
@@ -51,7 +46,7 @@ Any dense_mlp(PackedArgs packed) {
                             .down = call.tensor("down"),
                             .out = call.tensor("out"),
                             .activation = read_activation(call),
-                            .num_sms = read_num_sms(call),
+                            .max_sms = call.int32("max_sms"),
                             .backend = read_backend(call)};
   const Scratch scratch(dense::workspace_bytes(args), args.out.device);
   dense::mlp(args, scratch.workspace(), current_stream(args.out.device));

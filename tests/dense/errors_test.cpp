@@ -51,7 +51,7 @@ TEST_P(Refusals, Multiply) {
       {"bias: expected shape [4], got [3]", [](Args& c) { c.bias->shape[0] = 3; }},
       {"alpha: expected a finite number", [](Args& c) { c.alpha = NAN; }},
       {"beta: expected a finite number", [](Args& c) { c.beta = INFINITY; }},
-      {"num_sms: expected 1 to", [](Args& c) { c.num_sms = 0; }},
+      {"max_sms: expected 0 to", [](Args& c) { c.max_sms = -1; }},
       {"gate: expected shape [4, 5], got [3, 5]", [&](Args& c) { gated(c).weights = c.a; }},
       {"activation: expected one of its enumerators, got 9",
        [&](Args& c) { gated(c).activation = Activation{9}; }},

@@ -38,8 +38,8 @@ TEST_P(Kernels, ACapChangesNoBit) {
        }) {
     const Product product(GetParam(), spec, Product::Values::kNormal);
     const auto uncapped = product.run();
-    for (const int num_sms : {1, 2, 7, 16, 66, 132, 200}) {
-      EXPECT_TRUE(product.run(num_sms) == uncapped) << spec << ", num_sms " << num_sms;
+    for (const int max_sms : {1, 2, 7, 16, 66, 132, 200}) {
+      EXPECT_TRUE(product.run(max_sms) == uncapped) << spec << ", max_sms " << max_sms;
     }
   }
 }

@@ -85,15 +85,15 @@ TEST(Plans, ACapHoldsAndLeavesTheOrderOfSumsAlone) {
   for (int i = 0; i < 2000; ++i) {
     const Spec spec = random_spec(random);
     const Plan whole = plan_of(spec);
-    for (const int num_sms : {1, 2, 7, 16, 66, 132, 200}) {
-      const Plan plan = plan_of(spec, num_sms);
+    for (const int max_sms : {1, 2, 7, 16, 66, 132, 200}) {
+      const Plan plan = plan_of(spec, max_sms);
       const Schedule& s = plan.schedule;
       ASSERT_EQ(std::tuple(plan.path, plan.width, plan.swapped, s.parts),
                 std::tuple(whole.path, whole.width, whole.swapped, whole.schedule.parts))
           << spec;
-      ASSERT_EQ(plan.capped, num_sms < spec.sms) << spec;
+      ASSERT_EQ(plan.capped, max_sms < spec.sms) << spec;
       ASSERT_TRUE(s.clusters >= 1 && s.clusters <= s.jobs()) << spec;
-      ASSERT_TRUE(!plan.capped || s.blocks() <= num_sms) << spec;
+      ASSERT_TRUE(!plan.capped || s.blocks() <= max_sms) << spec;
       ASSERT_TRUE(s.cluster == 1 || s.cluster == (plan.path == Path::kWide ? 2 : s.parts)) << spec;
     }
   }

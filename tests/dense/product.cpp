@@ -134,7 +134,7 @@ std::vector<Spec> tour() {
   return specs;
 }
 
-dense::Plan plan_of(const Spec& spec, std::optional<int> num_sms) {
+dense::Plan plan_of(const Spec& spec, int max_sms) {
   alignas(16) static std::byte somewhere[32];
   const auto view = [](DType dtype, Lie lie, int rows, int columns, int offset = 0) {
     const auto strides = strides_for(lie, rows, columns);
@@ -144,7 +144,7 @@ dense::Plan plan_of(const Spec& spec, std::optional<int> num_sms) {
   const dense::Args args{.a = view(spec.dtype, spec.a, spec.m, spec.k),
                          .b = b,
                          .out = view(spec.out_dtype, spec.out, spec.m, spec.n, 16),
-                         .num_sms = num_sms};
+                         .max_sms = max_sms};
   return dense::make_plan(dense::validate(with_scalars(args, spec, b)), {"Hopper", 90, spec.sms});
 }
 
@@ -178,10 +178,10 @@ dense::Args Product::args() const {
   return with_scalars(args, spec_, view_of(gate_));
 }
 
-std::vector<std::uint32_t> Product::run(std::optional<int> num_sms) const {
+std::vector<std::uint32_t> Product::run(int max_sms) const {
   out_.memory->upload();
   dense::Args capped = args();
-  capped.num_sms = num_sms;
+  capped.max_sms = max_sms;
   const DeviceFacts* real = card_of(device_of(target_));
   DeviceFacts card = real != nullptr ? *real : DeviceFacts{};
   card.multiprocessors = spec_.sms;

@@ -41,7 +41,7 @@ struct Spec {
 std::vector<Spec> tour();
 
 /// On a Hopper card, with no memory behind the operands.
-dense::Plan plan_of(const Spec& spec, std::optional<int> num_sms = {});
+dense::Plan plan_of(const Spec& spec, int max_sms = 0);
 
 class Product {
  public:
@@ -54,7 +54,7 @@ class Product {
 
   [[nodiscard]] dense::Args args() const;
   /// From the same `out` each time, which is NaN unless there is a beta. Returns its bits.
-  [[nodiscard]] std::vector<std::uint32_t> run(std::optional<int> num_sms = {}) const;
+  [[nodiscard]] std::vector<std::uint32_t> run(int max_sms = 0) const;
 
   /// For kIntegers, after `run`: exact results, unless the activation rounds, and no other write.
   [[nodiscard]] testing::AssertionResult is_right() const;

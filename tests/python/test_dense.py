@@ -132,7 +132,7 @@ def test_an_mlp_under_a_cap(device, rows, hidden, inner):
     x, weights = randn(device, rows, hidden), mlp_weights(device, hidden, inner)
     out = dense.mlp(x, *weights)
     assert_rows_within(out, mlp_reference(x, *weights), TENSOR_CORE_BOUND)
-    assert_same_bits(dense.mlp(x, *weights, num_sms=7), out)
+    assert_same_bits(dense.mlp(x, *weights, max_sms=7), out)
 
 
 @backends
@@ -194,7 +194,8 @@ X = torch.zeros(4, 4, dtype=BF16)
         (lambda: dense.multiply(X, None), "b: expected a matrix, got NoneType"),
         (lambda: dense.multiply(X, X.half()), "b: expected dtype bfloat16, got float16"),
         (lambda: dense.multiply(X, X, beta=1), "out: expected a tensor, as beta is 1"),
-        (lambda: dense.multiply(X, X, num_sms=0), "num_sms: expected 1 to"),
+        (lambda: dense.multiply(X, X, max_sms=-1), "max_sms: expected 0 to"),
+        (lambda: tilegym.gemm_alpha_beta(X, X, X.clone(), num_sms=0), "num_sms: expected at least"),
         (lambda: dense.multiply(X, X, gate=X, activation="tanh"), "activation: expected one of"),
         (lambda: dense.multiply(X, X, activation="relu"), "gate: expected a tensor for 'relu'"),
         (lambda: dense.multiply(X, X.clone(), out=X), "out: expected memory of its own"),

@@ -59,16 +59,16 @@ void add_gate(const Checker& check, const Gate& gate, Params& p) {
   p.activation = check.known("activation", gate.activation, Activation::kGeluTanh);
 }
 
-Call start_call(const Checker& check, Device device, std::optional<int> num_sms, Backend backend) {
-  if (num_sms) check.range("num_sms", *num_sms, 1, std::numeric_limits<int>::max());
-  return {.num_sms = num_sms, .backend = backend, .device = device};
+Call start_call(const Checker& check, Device device, int max_sms, Backend backend) {
+  check.range("max_sms", max_sms, 0, std::numeric_limits<int>::max());
+  return {.max_sms = max_sms, .backend = backend, .device = device};
 }
 
 }  // namespace
 
 Call validate(const Args& args) {
   const Checker check = checker_for(kMultiplyName, "a", args.a);
-  Call call = start_call(check, args.a.device, args.num_sms, args.backend);
+  Call call = start_call(check, args.a.device, args.max_sms, args.backend);
   Params& p = call.params;
   if (!is_floating(args.a.dtype) && args.a.dtype != DType::kFloat8E4M3) {
     check.fail("a", "dtype float32, float16, bfloat16 or float8_e4m3fn", dtype_name(args.a.dtype));
@@ -97,7 +97,7 @@ Call validate(const Args& args) {
 
 MlpCalls validate(const MlpArgs& args, void* workspace) {
   const Checker check = checker_for(kMlpName, "x", args.x);
-  const Call blank = start_call(check, args.x.device, args.num_sms, args.backend);
+  const Call blank = start_call(check, args.x.device, args.max_sms, args.backend);
   MlpCalls calls{blank, blank};
 
   Params& gated = calls.gated.params;

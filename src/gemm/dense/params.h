@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "core/dtype.h"
 #include "core/host_device.h"
@@ -58,7 +57,7 @@ struct Params {
 /// What the host knows besides.
 struct Call {
   Params params;
-  std::optional<int> num_sms;
+  int max_sms = 0;
   Backend backend = Backend::kAuto;
   Device device;
 };

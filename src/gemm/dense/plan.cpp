@@ -152,7 +152,7 @@ bool has_aligned_rows(const Matrix& m) {
 Plan make_plan(const Call& call, const DeviceFacts& card) {
   const Params& p = call.params;
   const int all = card.multiprocessors;
-  const Sms sms{all, std::min(call.num_sms.value_or(all), all)};
+  const Sms sms{all, call.max_sms > 0 ? std::min(call.max_sms, all) : all};
   const bool hopper = card.compute_capability == kHopper && call.backend == Backend::kAuto;
   Plan plan = !hopper || !suits_tensor_cores(p) ? plan_general(p, sms)
               : is_narrow(p, all)               ? plan_narrow(p, sms)

@@ -1,5 +1,5 @@
 // Chooses a CUDA kernel and its schedule. Whatever decides a sum's order follows from the operands
-// and the card alone: num_sms only changes which block takes which job.
+// and the card alone: max_sms only changes which block takes which job.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct Plan {
   bool swapped = false;  ///< L is B, and R is A.
   bool stores_pieces =
       false;            ///< `out` is only written, in 16 bits, and its rows are aligned pieces.
-  bool capped = false;  ///< by num_sms, to less than the card
+  bool capped = false;  ///< by max_sms, to less than the card
   Schedule schedule;
 };
 

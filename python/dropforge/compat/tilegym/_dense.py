@@ -51,8 +51,10 @@ def gemm_alpha_beta(
 
     With beta = 0, c is never read. `num_sms=None` allows every SM.
     """
+    if num_sms is not None and num_sms < 1:
+        raise ValueError(f"num_sms: expected at least 1, or None, got {num_sms}")
     a, b = _operands(a, b, trans_a, trans_b)
-    return dense.multiply(a, b, alpha=alpha, beta=beta, out=c, num_sms=num_sms)
+    return dense.multiply(a, b, alpha=alpha, beta=beta, out=c, max_sms=num_sms or 0)
 
 
 def matmul(

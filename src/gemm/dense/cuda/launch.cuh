@@ -1,4 +1,4 @@
-// Launches a dense kernel. One that num_sms caps overlaps neither neighbour in its stream, since
+// Launches a dense kernel. One that max_sms caps overlaps neither neighbour in its stream, since
 // blocks that start early hold SMs of their own while they wait.
 #pragma once
 
