@@ -18,7 +18,7 @@ for name in ("gate", "up", "down"):
     shape = (hidden, inner) if name == "down" else (inner, hidden)
     q = gemm.quantize(torch.randn(shape) * 0.02, "nvfp4")
     checkpoint |= weights.export(gemm.pack(q), f"mlp.{name}_proj", "compressed_tensors")
-    decoded[name] = gemm.dequantize(q, torch.float32).to(device)
+    decoded[name] = gemm.dequantize(q, dtype=torch.float32).to(device)
 
 mlp = nn.Sequential(
     Linear.from_checkpoint(checkpoint, "mlp.gate_proj", up="mlp.up_proj"),

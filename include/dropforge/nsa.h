@@ -37,7 +37,7 @@ struct NsaArgs {
   /// before that, and then those with the most compressed probability in all of a key head's group.
   std::optional<Tensor> block_indices;
   std::optional<Tensor> block_counts;  ///< [tokens, Hkv or 1]: only so many blocks count
-  int most_blocks = 16;                ///< how many are chosen, unless `block_counts` says fewer
+  int max_blocks = 16;                 ///< how many are chosen, unless `block_counts` says fewer
   int block_size = 64;
   int window_size = 0;  ///< with the token itself; 0 for no such branch
 

@@ -16,7 +16,6 @@ __all__ = [
     "moe",
     "rowwise",
     "sparse",
-    "topk",
     "weights",
 ]
 
@@ -36,13 +35,10 @@ if TYPE_CHECKING:
         sparse,
         weights,
     )
-    from dropforge.sparse import topk
 else:
 
     def __getattr__(name: str) -> object:
         """Imports a module at its first use, so that dropforge.onnxruntime loads no PyTorch."""
-        if name == "topk":
-            return import_module(f"{__name__}.sparse").topk
         if name not in (*__all__, "onnxruntime"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return import_module(f"{__name__}.{name}")

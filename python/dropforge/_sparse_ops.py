@@ -63,7 +63,7 @@ score = _native.operator(
     "sparse.score",
     _INDEXER | _RANGES | {"out": "Tensor(a!)", "clean": "bool", "from_start": "bool"},
 )
-topk = _native.operator("sparse_topk", "sparse.topk", {"scores": "Tensor"} | _RANGES | _CHOICE)
+top_k = _native.operator("sparse_top_k", "sparse.top_k", {"scores": "Tensor"} | _RANGES | _CHOICE)
 select = _native.operator("sparse_select", "sparse.select", _INDEXER | _RANGES | _CHOICE)
 nsa = _native.operator(
     "sparse_nsa",
@@ -73,7 +73,7 @@ nsa = _native.operator(
         "out": "Tensor(a!)",
         **dict.fromkeys(["offsets", "g_cmp", "g_slc", "g_swa"], "Tensor?"),
         **dict.fromkeys(["block_indices", "block_counts"], "Tensor?"),
-        **dict.fromkeys(["most_blocks", "block_size", "window_size"], "SymInt"),
+        **dict.fromkeys(["max_blocks", "block_size", "window_size"], "SymInt"),
         "scale": "float?",
         "backend": "str",
     },

@@ -176,7 +176,7 @@ def quantize(
 
 
 def dequantize(
-    x: Quantized, dtype: torch.dtype = torch.bfloat16, *, out: Tensor | None = None
+    x: Quantized, *, out: Tensor | None = None, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
     """Rounds each value to `dtype`, or to that of `out`, which may have any strides."""
     _check_quantized("gemm.dequantize", "x", x)

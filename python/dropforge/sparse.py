@@ -24,7 +24,7 @@ __all__ = [
     "pool",
     "score",
     "select",
-    "topk",
+    "top_k",
 ]
 
 _NATURAL = LseForm()
@@ -127,7 +127,7 @@ def append(x: Tensor, slots: Tensor, cache: Tensor) -> None:
     _sparse_ops.append[_native.route(cache)](x, slots, cache)
 
 
-def pool(cache: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+def pool(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Returns [G, Hkv, D]: the mean of the cache's slots[g], of [G, n], but for those out of range.
 
     For a cache that is FP8 or packed, give `out`.
@@ -140,18 +140,18 @@ def pool(cache: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
 
 def score(
     indexer: Indexer,
-    out: Tensor,
     lengths: Tensor | None = None,
     *,
     starts: Tensor | None = None,
     group: int = 1,
     clean: bool = True,
     from_start: bool = False,
+    out: Tensor,
 ) -> Tensor:
     """Writes the scores of each row's keys to `out`, a float32 [T, N], and returns that.
 
     Args:
-        lengths, starts, group: As for `topk`.
+        lengths, starts, group: As for `top_k`.
         clean: Whether other columns get minus infinity. If not, they are not written.
         from_start: Column 0 is the row's first key, and not key 0.
     """
@@ -159,7 +159,7 @@ def score(
     return out
 
 
-def topk(
+def top_k(
     scores: Tensor,
     k: int,
     lengths: Tensor | None = None,
@@ -185,8 +185,8 @@ def topk(
         counts: [T]. A row takes only this many.
         pinned: So many of a row's first and last columns beat all others.
     """
-    out = _indices("sparse.topk", scores, k, group, out)
-    _sparse_ops.topk[_native.route(out)](
+    out = _indices("sparse.top_k", scores, k, group, out)
+    _sparse_ops.top_k[_native.route(out)](
         scores, starts, lengths, group, out, counts, *pinned, *_translation(slots)
     )
     return out
@@ -204,7 +204,7 @@ def select(
     slots: Slots | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns `topk` of the indexer's scores, of which 128 MiB or one row exist at a time."""
+    """Returns `top_k` of the indexer's scores, of which 128 MiB or one row exist at a time."""
     out = _indices("sparse.select", indexer.q, k, group, out)
     _sparse_ops.select[_native.route(out)](
         *indexer, starts, lengths, group, out, counts, *pinned, *_translation(slots)
@@ -223,7 +223,7 @@ def nsa(
     offsets: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_counts: Tensor | None = None,
-    most_blocks: int = 16,
+    max_blocks: int = 16,
     block_size: int = 64,
     window_size: int = 0,
     scale: float | None = None,
@@ -239,7 +239,7 @@ def nsa(
             second is by default 1, and a window needs the third.
         offsets: [B + 1]. A token that no sequence has gives zeros.
         block_indices: [tokens, Hkv or 1, n], counted in the token's sequence; -1 is skipped.
-            Without them, `most_blocks` are chosen by the compressed branch's probabilities.
+            Without them, `max_blocks` are chosen by the compressed branch's probabilities.
         block_counts: [tokens, Hkv or 1]: only so many blocks count.
         window_size: With the token itself, or 0 for no window.
         scale: Positive; by default 1 / sqrt(D).
@@ -257,7 +257,7 @@ def nsa(
         g_swa,
         block_indices,
         block_counts,
-        most_blocks,
+        max_blocks,
         block_size,
         window_size,
         scale,

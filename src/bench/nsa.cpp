@@ -22,12 +22,12 @@ sparse::NsaArgs args_of(const Arguments& x, Backend backend = Backend::kAuto) {
                              .g_cmp = x.shaped("g_cmp", {tokens, heads}),
                              .g_slc = x.shaped("g_slc", {tokens, heads}),
                              .g_swa = x.shaped("g_swa", {tokens, heads}),
-                             .most_blocks = x.count("blocks"),
+                             .max_blocks = x.count("blocks"),
                              .block_size = x.count("block_size"),
                              .window_size = x.count("window"),
                              .scale = x.scalar("scale"),
                              .backend = backend};
-  if (args.most_blocks < kPinnedBlocks) throw ArgumentError("blocks: expected at least 3");
+  if (args.max_blocks < kPinnedBlocks) throw ArgumentError("blocks: expected at least 3");
   return args;
 }
 
@@ -46,7 +46,7 @@ Cost cost(const Arguments& x) {
   for (const Span sequence : sequences_of(args)) {
     for (std::int64_t p = 0; p < sequence.size; ++p) {
       const std::int64_t compressed = (p + 1) / size;
-      const std::int64_t selected = std::min(p, (args.most_blocks - 1) * size + p % size) + 1;
+      const std::int64_t selected = std::min(p, (args.max_blocks - 1) * size + p % size) + 1;
       keys += compressed + selected + std::min<std::int64_t>(p + 1, args.window_size);
     }
   }

@@ -138,10 +138,10 @@ class KeyHead {
                                               std::int64_t own) const {
     Numbers blocks(own + 1);
     std::iota(blocks.begin(), blocks.end(), 0);
-    if (own < args_.most_blocks) return blocks;
+    if (own < args_.max_blocks) return blocks;
 
     const std::vector<Rank> ranks = rank(queries, keys, own);
-    const std::size_t taken = args_.most_blocks - kPinnedBlocks;
+    const std::size_t taken = args_.max_blocks - kPinnedBlocks;
     double rival = 0;
     for (const Rank& r : std::span(ranks).subspan(taken)) rival = std::max(rival, r.sum + r.slack);
     blocks = {0, own - 1, own};
@@ -164,7 +164,7 @@ class KeyHead {
 std::set<std::int64_t> picks_of(const sparse::NsaArgs& args, Span sequence,
                                 const RandomStream& random) {
   const double size = args.block_size, length = sequence.size;
-  const double keys = std::min(args.most_blocks * size + args.window_size, length) + length / size;
+  const double keys = std::min(args.max_blocks * size + args.window_size, length) + length / size;
   const double work = keys * args.q.shape[1] * (args.q.shape[2] + args.v.shape[2]);
   const double all = std::clamp(1e9 / (1 + work), 64.0, 8192.0);
   return spread_picks(sequence.size, std::ceil(all * length / args.q.shape[0]), random);

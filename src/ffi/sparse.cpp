@@ -115,8 +115,8 @@ Any sparse_score(PackedArgs packed) {
   return nullptr;
 }
 
-Any sparse_topk(PackedArgs packed) {
-  Call call("sparse.topk", packed);
+Any sparse_top_k(PackedArgs packed) {
+  Call call("sparse.top_k", packed);
   const Tensor scores = call.tensor("scores");
   const sparse::Ranges ranges = read_ranges(call);
   sparse::top_k(scores, ranges, read_choice(call), current_stream(scores.device));
@@ -146,7 +146,7 @@ Any sparse_nsa(PackedArgs packed) {
                              .g_swa = call.optional_tensor("g_swa"),
                              .block_indices = call.optional_tensor("block_indices"),
                              .block_counts = call.optional_tensor("block_counts"),
-                             .most_blocks = call.int32("most_blocks"),
+                             .max_blocks = call.int32("max_blocks"),
                              .block_size = call.int32("block_size"),
                              .window_size = call.int32("window_size"),
                              .scale = call.optional_real("scale"),
@@ -162,7 +162,7 @@ DROPFORGE_FFI_EXPORT(sparse_attend)
 DROPFORGE_FFI_EXPORT(sparse_append)
 DROPFORGE_FFI_EXPORT(sparse_pool)
 DROPFORGE_FFI_EXPORT(sparse_score)
-DROPFORGE_FFI_EXPORT(sparse_topk)
+DROPFORGE_FFI_EXPORT(sparse_top_k)
 DROPFORGE_FFI_EXPORT(sparse_select)
 DROPFORGE_FFI_EXPORT(sparse_nsa)
 

@@ -322,7 +322,7 @@ def test_fp8_scales_for_each_matrix_or_row(shape):
         gate, up, down = (wanted(f"{e}.{each}") for each in LONG)
         assert torch.equal(values(bank.gate_up)[e], torch.cat([gate, up]))
         assert torch.equal(values(bank.down)[e], down)
-    alone = gemm.dequantize(gemm.unpack(load_matrix(tensors, "0.up_proj")), torch.float32)
+    alone = gemm.dequantize(gemm.unpack(load_matrix(tensors, "0.up_proj")), dtype=torch.float32)
     assert torch.equal(alone.double(), wanted("0.up_proj"))
 
 

@@ -100,7 +100,7 @@ def test_a_given_tensor_scale_multiplies(device):
     x = torch.tensor([[1.5, -0.75, *[0.25] * 14]], device=device)
     q = gemm.quantize(x, "nvfp4", tensor_scale=torch.tensor(0.125, device=device))
     assert q.scales.float().item() == 2
-    assert torch.equal(gemm.dequantize(q, torch.float32), x)
+    assert torch.equal(gemm.dequantize(q, dtype=torch.float32), x)
 
 
 @formats

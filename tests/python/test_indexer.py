@@ -8,7 +8,7 @@ import torch
 from attending import E4M3, nans, randn, shuffled_table
 from choosing import best, packed, padded, scored, with_gaps, within
 from dropforge.compat import deep_gemm
-from dropforge.sparse import Indexer, Slots, score, select, topk
+from dropforge.sparse import Indexer, Slots, score, select, top_k
 from mixture import compiled
 from narrow import FP8_BOUND
 from reference import FP32_BOUND, TENSOR_CORE_BOUND, assert_within, ints
@@ -58,7 +58,7 @@ def check(indexer, starts, ends, *, held=None, columns=None, general=False, **op
         wanted[1 + row, 1 + seen - origin] = expected_row(indexer, held, row, seen)
     whole = nans(*wanted.shape, device=device, dtype=torch.float32)
     out = whole[1:-1, 1:-2]
-    score(indexer, out, ints(ends, device), starts=ints(starts, device), **options)
+    score(indexer, ints(ends, device), starts=ints(starts, device), **options, out=out)
     assert_scores(whole, wanted, None if general else q.dtype)
     return out
 
@@ -234,7 +234,7 @@ def test_a_row_has_the_same_bits_alone(device, dtype, heads):
     together = check(indexer, [0] * 7, [130] * 7)
     for rows in slice(5, 6), slice(3, 7):
         some = indexer._replace(q=indexer.q[rows], weights=indexer.weights[rows])
-        assert torch.equal(score(some, torch.empty_like(together[rows])), together[rows])
+        assert torch.equal(score(some, out=torch.empty_like(together[rows])), together[rows])
 
 
 @pytest.mark.parametrize("page_size", [3, 8])
@@ -244,7 +244,7 @@ def test_offsets_past_32_bits(device, page_size):
     far = memory.as_strided(cache.shape, (1 << 32, 132, 132, 1)).copy_(cache)
     out = memory[2048:].view(torch.float32).as_strided((2, 2 * page_size), (1 << 30, 1))
     q, weights = queries(2, 16, device=device)
-    score(Indexer(q, far, weights=weights), out)
+    score(Indexer(q, far, weights=weights), out=out)
     assert_scores(out, scored(q, held.view(-1, 128), weights))
 
 
@@ -266,7 +266,7 @@ def test_what_tensor_cores_do_not_take(device):
         check(indexer, *ranges, general=True)
     scaled = held * scales[..., None, None]
     check(fp8._replace(k=cache, k_scales=scales), *ranges, held=scaled, general=True)
-    by_columns = score(bf16, torch.empty(70, 2, device=device).T)
+    by_columns = score(bf16, out=torch.empty(70, 2, device=device).T)
     assert_scores(by_columns, scored(bf16.q, bf16.k[0, :, 0], bf16.weights), None)
 
 
@@ -278,7 +278,9 @@ def test_a_cache_that_repeats_itself(device):
 def test_columns_outside_a_range_may_be_left_alone(device):
     indexer = Indexer(randn(2, 4, 64, device=device), randn(3, 8, 1, 64, device=device))
     out = nans(2, 30, device=device, dtype=torch.float32)
-    score(indexer, out, ints([99, 22], device), starts=ints([0, 8], device), group=4, clean=False)
+    score(
+        indexer, ints([99, 22], device), starts=ints([0, 8], device), group=4, clean=False, out=out
+    )
     assert (~out.isnan()).nonzero().tolist() == [[0, j] for j in range(24)] + [
         [1, 2],
         [1, 3],
@@ -291,7 +293,7 @@ def test_a_page_that_does_not_exist_scores_minus_infinity(device):
     indexer = Indexer(
         randn(1, 4, 64, device=device), randn(2, 3, 1, 64, device=device), page_table=table
     )
-    out = score(indexer, torch.empty(1, 12, device=device))
+    out = score(indexer, out=torch.empty(1, 12, device=device))
     assert out.isfinite()[0].tolist() == [True] * 3 + [False] * 6 + [True] * 3
 
 
@@ -303,7 +305,7 @@ def test_a_choice_of_pooled_keys_through_two_tables(device):
         ints([640, 639, 2, 130, 131, 132, 401], device),
     )
     indexer = Indexer(q, k, page_table=pooled_table, requests=requests, scale=128**-0.5)
-    scores = score(indexer, torch.empty(7, 160, device=device), lengths, group=4)
+    scores = score(indexer, lengths, group=4, out=torch.empty(7, 160, device=device))
     rows = [
         scored(x[None], k[pooled_table[r].long()].view(160, 128))
         for x, r in zip(q, requests, strict=True)
@@ -311,7 +313,7 @@ def test_a_choice_of_pooled_keys_through_two_tables(device):
     assert_scores(scores, within(torch.cat(rows) * 128**-0.5, 0 * lengths, lengths // 4), BF16)
 
     options = {"group": 4, "slots": Slots(token_table, 32, requests)}
-    wanted = topk(scores, 32, lengths, **options)
+    wanted = top_k(scores, 32, lengths, **options)
     assert torch.equal(select(indexer, 32, lengths, **options), wanted)
     assert torch.equal(compiled(lambda: select(indexer, 32, lengths, **options))(), wanted)
 
@@ -347,6 +349,6 @@ Q, K = torch.zeros(4, 2, 8), torch.zeros(3, 5, 1, 8)
 )
 def test_refusals(indexer, message):
     with pytest.raises(ValueError, match=f"^sparse.score: {message}"):
-        score(indexer, torch.empty(4, 15))
+        score(indexer, out=torch.empty(4, 15))
     with pytest.raises(ValueError, match=f"^sparse.select: {message}"):
         select(indexer, 3)

@@ -63,7 +63,7 @@ def test_a_batch_with_a_count_for_each_token(device, wrap):
 def test_16_bits_and_values_of_their_own_width(device, dtype, heads, width):
     q, k, _, *gates = draw(2, 43, device, dtype, heads)
     inputs = q, k, randn(2, 43, heads[1], width, device=device, dtype=dtype), *gates
-    out = nsa(*inputs, most_blocks=4, **SIZES)
+    out = nsa(*inputs, max_blocks=4, **SIZES)
     assert_within(out, expected(inputs, [43, 43], 4), TENSOR_CORE_BOUND, (2, 3))
 
 
@@ -85,7 +85,7 @@ def test_padding_gives_zeros_and_reaches_no_sequence(device, dtype):
     for x in inputs[:3]:
         x[:19] = x[70:] = math.nan
     offsets, out = offsets_of([42, 9], device), torch.full_like(inputs[0], math.nan)
-    nsa(*inputs, offsets=offsets + 19, most_blocks=4, out=out, **SIZES)
+    nsa(*inputs, offsets=offsets + 19, max_blocks=4, out=out, **SIZES)
     wanted = torch.zeros_like(out, dtype=torch.float64)
     wanted[19:70] = expected([x[None, 19:70] for x in inputs], [42, 9], 4)[0]
     assert_within(out, wanted, TENSOR_CORE_BOUND if dtype.itemsize == 2 else FP32_BOUND, (1, 2))
@@ -103,7 +103,7 @@ def test_each_branch_alone_adds_up_to_all(device):
     q, k, v, g_cmp, g_slc, g_swa = draw(2, 30, device)
     blocks = torch.randint(-1, 4, (2, 30, 2, 3), device=device)
     none = {"block_indices": blocks[..., :0], "block_size": BLOCK}
-    parts = nsa(q, k, v, g_cmp, most_blocks=0, block_size=BLOCK)
+    parts = nsa(q, k, v, g_cmp, max_blocks=0, block_size=BLOCK)
     assert torch.equal(parts, nsa(q, k, v, g_cmp, g_swa=g_swa, **none))
     parts += nsa(q, k, v, g_swa=g_swa, window_size=WINDOW, **none)
     parts += g_slc[..., None] * nsa(q, k, v, block_indices=blocks, block_size=BLOCK)
@@ -184,7 +184,7 @@ def test_refusals(changes, name):
         ({"offsets": torch.tensor([0.0, 8.0])}, "offsets"),
         ({"offsets": torch.tensor([], dtype=torch.int32)}, "offsets"),
         ({"offsets": None}, "q"),
-        ({"most_blocks": -1}, "most_blocks"),
+        ({"max_blocks": -1}, "max_blocks"),
         ({"window_size": -1}, "window_size"),
         ({"block_indices": torch.zeros(8, 2, 17).int(), "block_size": 1 << 26}, "block_indices"),
     ],

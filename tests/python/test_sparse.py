@@ -39,7 +39,7 @@ def test_packed_tokens_have_the_references_bytes(device, size, dtype, page_size)
     append(x[order], order, cache)
     assert torch.equal(cache, wanted)
     assert torch.equal(cache._base, with_gaps(wanted)._base)
-    read = pool(cache, order[:, None], torch.empty(count, 1, WIDTHS[size], device=device))
+    read = pool(cache, order[:, None], out=torch.empty(count, 1, WIDTHS[size], device=device))
     assert torch.equal(read, held.flatten(0, 1)[order].float())
 
 
@@ -52,7 +52,7 @@ def test_slots_out_of_range_are_not_written_and_nan_stays_nan(device, size):
     x[0, 3], x[1, 3] = math.nan, math.inf
     slots = ints([0, 1, 2, 7], device)
     append(x, slots, cache)
-    read = pool(cache, slots[:, None], torch.empty_like(x[:, None]))
+    read = pool(cache, slots[:, None], out=torch.empty_like(x[:, None]))
     assert read.isnan().any(-1).flatten().tolist() == [True, True, False, False]
 
 

@@ -114,7 +114,7 @@ TEST(NsaSamples, LeaveOutOnlyTheTokensWhoseChoiceIsANearTie) {
                              .g_cmp = gate,
                              .g_slc = gate,
                              .g_swa = gate,
-                             .most_blocks = 4,
+                             .max_blocks = 4,
                              .block_size = 1,
                              .scale = 1};
   const auto sampled = [&] {

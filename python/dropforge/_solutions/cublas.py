@@ -78,7 +78,7 @@ def _nvfp4(codes: Tensor, scales: Tensor, tensor_scale: Tensor) -> Quantized:
 
 
 def _decoded(x: Tensor | Quantized, out: Tensor) -> Tensor:
-    return dequantize(x, out.dtype) if isinstance(x, Quantized) else x
+    return dequantize(x, dtype=out.dtype) if isinstance(x, Quantized) else x
 
 
 def _product(a: Tensor | Quantized, b: Quantized, out: Tensor, bias: Tensor | None = None) -> Call:

@@ -20,11 +20,11 @@ def fp8_mqa_logits(
     keys, scales = kv
     return sparse.score(
         sparse.Indexer(q, keys[None, :, None], scales[None], weights),
-        weights.new_empty((len(q), max_seqlen_k or len(keys)), dtype=torch.float32),
         cu_seq_len_k_end,
         starts=cu_seq_len_k_start,
         clean=clean_logits,
         from_start=max_seqlen_k > 0,
+        out=weights.new_empty((len(q), max_seqlen_k or len(keys)), dtype=torch.float32),
     )
 
 
@@ -56,7 +56,7 @@ def fp8_paged_mqa_logits(
     rows = q.flatten(0, 1)
     return sparse.score(
         sparse.Indexer(rows, kv_cache, weights=weights, page_table=block_table),
-        weights.new_empty((len(rows), max_context_len), dtype=torch.float32),
         context_lens.flatten(),
         clean=clean_logits,
+        out=weights.new_empty((len(rows), max_context_len), dtype=torch.float32),
     )

@@ -54,7 +54,7 @@ def parallel_nsa(
         offsets=cu_seqlens,
         block_indices=optional("block_indices", block_indices),
         block_counts=optional("block_counts", counts),
-        most_blocks=block_counts,
+        max_blocks=block_counts,
         block_size=block_size,
         window_size=max(window_size, 0),
         scale=scale,

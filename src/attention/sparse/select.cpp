@@ -131,7 +131,7 @@ void score(const Indexer& indexer, const Ranges& ranges, const Scores& out, Stre
 }
 
 void top_k(const Tensor& scores, const Ranges& ranges, const Choice& out, Stream stream) {
-  const Checker check = checker_for("sparse.topk", "scores", scores);
+  const Checker check = checker_for("sparse.top_k", "scores", scores);
   check.rank("scores", scores, 2);
   const Heads values = check_matrix(check, "scores", scores, scores.shape[0], scores.shape[1]);
   Ranking p =

@@ -81,7 +81,7 @@ class Validator {
       return t && t->shape[rank_ - 2] == 1 ? 1 : kv_heads_;
     };
     check_.range("block_size", args_.block_size, 1, kMostTokens);
-    check_.range("most_blocks", args_.most_blocks, 0, kMostIndices);
+    check_.range("max_blocks", args_.max_blocks, 0, kMostIndices);
     check_integers(check_, "block_counts", args_.block_counts, tokens(),
                    {heads_of(args_.block_counts)});
     if (const std::optional<Tensor>& indices = args_.block_indices) {

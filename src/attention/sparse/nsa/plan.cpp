@@ -111,7 +111,7 @@ class Planner {
   /// Returns the indices. With the compressed branch's LSE, an indexer sums its probabilities.
   Tensor choose() {
     const attention::Args& compressed = plan_.compressed->attention;
-    const int count = std::min(call_.most_blocks, ceil_div(length_, call_.block_size));
+    const int count = std::min(call_.max_blocks, ceil_div(length_, call_.block_size));
     const Tensor indices = take(DType::kInt32, {batch_, length_, kv_heads_, count});
     const std::int64_t group = heads_ / kv_heads_;
     Range* const blocks = plan_.tokens.blocks;

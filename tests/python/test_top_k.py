@@ -1,4 +1,4 @@
-"""dropforge.topk."""
+"""sparse.top_k."""
 
 import math
 import random
@@ -6,10 +6,9 @@ import random
 import pytest
 import torch
 
-import dropforge
 from attending import shuffled_table
 from choosing import best, padded
-from dropforge.sparse import Slots, topk
+from dropforge.sparse import Slots, top_k
 from mixture import compiled, replay
 from reference import ints
 
@@ -46,7 +45,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def test_any_distribution(device, name, way):
     width, k = WAYS[way]
     scores = torch.stack([DISTRIBUTIONS[name](width) for _ in range(2)]).to(device)
-    indices = dropforge.topk(scores, k)
+    indices = top_k(scores, k)
     assert indices.dtype == torch.int32
     assert indices.tolist() == [best(row, k) for row in scores]
 
@@ -58,7 +57,7 @@ def check_ranges(scores, k, starts, ends):
         row[:start], row[end:] = math.nan, math.nan
         wanted.append(padded(best(row[start:end], k), k))
     device = scores.device
-    assert topk(scores, k, ints(ends, device), starts=ints(starts, device)).tolist() == wanted
+    assert top_k(scores, k, ints(ends, device), starts=ints(starts, device)).tolist() == wanted
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -100,13 +99,13 @@ def test_more_than_shared_memory_holds(device, name, width, k):
 def test_mostly_zeros_give_distinct_valid_indices(device):
     scores = torch.zeros(1, 8320, device=device)
     scores[0, 8220:] = 1 + torch.rand(100)
-    assert topk(scores, 2048).tolist() == [[*range(1948), *range(8220, 8320)]]
+    assert top_k(scores, 2048).tolist() == [[*range(1948), *range(8220, 8320)]]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_row_of_a_million(device, dtype):
     scores = torch.randn(1, 1 << 20, device=device).to(dtype)
-    assert topk(scores, 2048).tolist() == [best(scores[0], 2048)]
+    assert top_k(scores, 2048).tolist() == [best(scores[0], 2048)]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -128,7 +127,7 @@ def test_random_ranges_groups_counts_and_pins(device, seed):
         tokens = [key * group + i for key in keys for i in range(group)]
         wanted.append(padded([*tokens, *range(len(own) * group, end - start)], (k + 1) * group - 1))
     options = {"starts": ints(starts, device), "counts": ints(counts, device), "pinned": pinned}
-    indices = topk(scores, k, ints(lengths, device, torch.int64), group=group, **options)
+    indices = top_k(scores, k, ints(lengths, device, torch.int64), group=group, **options)
     assert indices.tolist() == wanted
 
 
@@ -148,14 +147,14 @@ def test_indices_become_slots(device, group, page, width, named):
         first = table[request, index // page] * page if known else -1
         return first + index % page if first >= 0 else -1
 
-    indices = topk(scores, 10, lengths, group=group).tolist()
+    indices = top_k(scores, 10, lengths, group=group).tolist()
     wanted = [[slot(r, i) for i in row] for r, row in zip(requests, indices, strict=True)]
-    assert topk(scores, 10, lengths, group=group, slots=slots).tolist() == wanted
+    assert top_k(scores, 10, lengths, group=group, slots=slots).tolist() == wanted
 
 
 def test_no_rows_and_no_columns(device):
-    assert topk(torch.empty(0, 9, device=device), 4).shape == (0, 4)
-    assert topk(torch.empty(2, 0, device=device), 2).tolist() == [[-1, -1]] * 2
+    assert top_k(torch.empty(0, 9, device=device), 4).shape == (0, 4)
+    assert top_k(torch.empty(2, 0, device=device), 2).tolist() == [[-1, -1]] * 2
 
 
 @pytest.mark.parametrize("mode", ["graph", "aot_eager"])
@@ -163,7 +162,7 @@ def test_captured_and_compiled_calls_follow_their_lengths(device, mode):
     scores, lengths = torch.randn(3, 500, device=device), ints([0, 0, 0], device)
 
     def run():
-        return topk(scores, 64, lengths)
+        return top_k(scores, 64, lengths)
 
     run()
     function = run if mode == "graph" else compiled(run, mode)
@@ -194,5 +193,5 @@ SCORES, TABLE = torch.zeros(4, 9), torch.zeros(3, 2, dtype=torch.int32)
     ],
 )
 def test_refusals(changes, message):
-    with pytest.raises(ValueError, match=f"^sparse.topk: {message}"):
-        topk(**{"scores": SCORES, "k": 2} | changes)
+    with pytest.raises(ValueError, match=f"^sparse.top_k: {message}"):
+        top_k(**{"scores": SCORES, "k": 2} | changes)
