@@ -95,7 +95,7 @@ void run_on_cuda(Call& call) {
     if (tokens == call.sequences) return gdn::decode(args, stream);
   }
 
-  const std::size_t bytes = gdn::prefill_workspace_bytes(args);
+  const std::size_t bytes = gdn::workspace_bytes(args);
   const Scratch workspace(call, bytes);
   gdn::prefill(args, {workspace.as<void>(), bytes}, stream);
 }

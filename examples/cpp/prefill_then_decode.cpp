@@ -2,7 +2,7 @@
 // slot of a state pool; one decode step then asks each of them for a value back.
 //
 // This runs on the CPU. For a GPU, view device memory with Device::cuda(), and give prefill a
-// workspace of prefill_workspace_bytes(args).
+// workspace of workspace_bytes(args).
 #include <dropforge/gdn.h>
 
 #include <cstdint>

@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <optional>
 
-#include "dropforge/error.h"
 #include "dropforge/tensor.h"
 
 namespace dropforge::gdn {
@@ -105,20 +104,20 @@ struct Args {
   std::optional<Tensor> final_state_indices;
 
   DecayForm decay_form = DecayForm::kLog;
+  float lower_bound = -5.0F;  ///< of the log decay, when decay_form is kBounded
   BetaForm beta_form = BetaForm::kLinear;
+  UpdateRule update_rule = UpdateRule::kDelta;
   std::optional<float> scale;  ///< by default K^-0.5
   bool l2_norm = false;        ///< divide each q and k by sqrt(its sum of squares + l2_norm_eps)
   float l2_norm_eps = 1e-6F;
   bool update_state = true;     ///< whether `state` is written when there is no final_state
   std::int64_t null_slot = -1;  ///< an index in range that also marks padding: 0 in vLLM
-  Backend backend = Backend::kAuto;
-  UpdateRule update_rule = UpdateRule::kDelta;
-  std::optional<Journal> journal;
-  float lower_bound = -5.0F;  ///< of the log decay, when decay_form is kBounded
   /// Whether a sequence's bits must not depend on its batch mates, its place among them or their
   /// number. It can slow prefill on CUDA; the CPU and the tuned decode always keep to it.
   bool batch_invariant = false;
+  std::optional<Journal> journal;
   std::optional<Checkpoints> checkpoints;  ///< prefill only
+  Backend backend = Backend::kAuto;
 };
 
 /// What verify keeps of each token, and how the tokens descend from one another. Tokens count from
@@ -157,10 +156,10 @@ struct CommitArgs {
   Backend backend = Backend::kAuto;
 };
 
-/// The scratch that this call needs, whatever its tensors contain. A smaller batch can need more
+/// The scratch that a prefill needs, whatever its tensors contain. A smaller batch can need more
 /// than a larger one, but none needs more than its q, k and v, 48 bytes a sequence and 8 MiB.
 /// If g is per key, add g, and 600 bytes for each sequence and each entry of the checkpoints.
-std::size_t prefill_workspace_bytes(const Args& args);
+std::size_t workspace_bytes(const Args& args);
 
 /// Runs N sequences of any lengths.
 void prefill(const Args& args, Workspace workspace = {}, Stream stream = nullptr);

@@ -86,7 +86,7 @@ struct LayerArgs {
 };
 
 /// The scratch that this call needs: at most qkv's bytes, 512 more, and what its prefill needs.
-std::size_t layer_workspace_bytes(const LayerArgs& args);
+std::size_t workspace_bytes(const LayerArgs& args);
 
 /// Prefill, decode, a batch of both, or verify.
 void layer(const LayerArgs& args, Workspace workspace = {}, Stream stream = nullptr);

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "dropforge/error.h"
+
 struct CUstream_st;
 
 namespace dropforge {

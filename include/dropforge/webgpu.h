@@ -6,7 +6,6 @@
 #include <memory>
 #include <string>
 
-#include "dropforge/error.h"
 #include "dropforge/tensor.h"
 
 struct WGPUBufferImpl;  // What webgpu.h's WGPUBuffer and WGPUDevice point to.

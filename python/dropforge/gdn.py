@@ -104,7 +104,6 @@ def prefill(
     v: Tensor | None = None,
     *,
     qkv: Tensor | None = None,
-    out: Tensor | None = None,
     g: Tensor | None = None,
     beta: Tensor | None = None,
     a_log: Tensor | None = None,
@@ -116,19 +115,20 @@ def prefill(
     final_state: Tensor | None = None,
     final_state_indices: Tensor | None = None,
     decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
     beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
     scale: float | None = None,
     l2_norm: bool = False,
     l2_norm_eps: float = 1e-6,
     update_state: bool = True,
     null_slot: int = -1,
-    backend: Backend = "auto",
-    update_rule: UpdateRule = "delta",
-    journal: Journal | None = None,
-    lower_bound: float = -5.0,
     batch_invariant: bool = False,
+    journal: Journal | None = None,
     checkpoints: Checkpoints | None = None,
+    out: Tensor | None = None,
     workspace: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Runs N sequences of any lengths, and returns `out`.
 
@@ -138,7 +138,6 @@ def prefill(
         q, k: [tokens, H, K], with K at most 256 and the last axis contiguous.
         v: [tokens, HV, V], likewise, with HV a multiple of H.
         qkv: [tokens, 2 H K + HV V], in place of q, k and v. Needs `state`, which gives K.
-        out: [tokens, HV, V], by default a new tensor. Rows of padding become zero.
         g: [tokens, HV], the decay as `decay_form` says, or [tokens, HV, K] for one to each key.
             Without it nothing decays.
         beta: [tokens, HV], the write strength as `beta_form` says. Without it, 1.
@@ -157,20 +156,21 @@ def prefill(
         decay_form: "log" is exp(g); "linear" is g; "raw" is
             exp(-exp(a_log) * softplus(g + dt_bias)); "bounded" is
             exp(lower_bound * sigmoid(exp(a_log) * (g + dt_bias))).
+        lower_bound: Of the log decay, in the bounded form.
         beta_form: "linear" is beta; "sigmoid" is sigmoid(beta); "twice_sigmoid" is twice that.
+        update_rule: "delta" is u = beta * (v - S k); "additive" is u = beta * v.
         scale: By default K ** -0.5.
         l2_norm: Whether each q and k is divided by sqrt(its sum of squares + `l2_norm_eps`).
         update_state: Whether `state` is written when there is no `final_state`.
         null_slot: An index in range that also marks padding: 0 in vLLM.
-        backend: "general" keeps to the CUDA kernels that need nothing of Hopper.
-        update_rule: "delta" is u = beta * (v - S k); "additive" is u = beta * v.
-        journal: Where to record each sequence's first tokens.
-        lower_bound: Of the log decay, in the bounded form.
         batch_invariant: Whether a sequence's bits must not depend on its batch mates, its place
             among them or their number. It can slow prefill on CUDA.
+        journal: Where to record each sequence's first tokens.
         checkpoints: States to save from inside the sequences.
+        out: [tokens, HV, V], by default a new tensor. Rows of padding become zero.
         workspace: A uint8 vector of at least `prefill_workspace_bytes` bytes. Without it, what
             the call needs comes from PyTorch's allocator.
+        backend: "general" keeps to the CUDA kernels that need nothing of Hopper.
 
     Raises:
         ValueError: Names the argument that is wrong. Nothing has been written.
@@ -180,8 +180,8 @@ def prefill(
     args: tuple[object, ...] = (
         q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
         state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, lower_bound, batch_invariant, workspace,
+        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+        update_state, null_slot, batch_invariant, backend, workspace,
     )  # fmt: skip
     if journal is not None or checkpoints is not None:
         decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
@@ -198,7 +198,6 @@ def decode(
     v: Tensor | None = None,
     *,
     qkv: Tensor | None = None,
-    out: Tensor | None = None,
     g: Tensor | None = None,
     beta: Tensor | None = None,
     a_log: Tensor | None = None,
@@ -209,17 +208,18 @@ def decode(
     final_state: Tensor | None = None,
     final_state_indices: Tensor | None = None,
     decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
     beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
     scale: float | None = None,
     l2_norm: bool = False,
     l2_norm_eps: float = 1e-6,
     update_state: bool = True,
     null_slot: int = -1,
-    backend: Backend = "auto",
-    update_rule: UpdateRule = "delta",
-    journal: Journal | None = None,
-    lower_bound: float = -5.0,
     batch_invariant: bool = False,
+    journal: Journal | None = None,
+    out: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Advances N sequences by one token each, and returns `out`.
 
@@ -230,8 +230,8 @@ def decode(
     args: tuple[object, ...] = (
         q, k, v, qkv, out, g, beta, a_log, dt_bias, None,
         state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, lower_bound, batch_invariant,
+        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+        update_state, null_slot, batch_invariant, backend,
     )  # fmt: skip
     if journal is not None:
         decays, keys, updates, counts, rows, logs = journal
@@ -247,7 +247,6 @@ def verify(
     v: Tensor | None = None,
     *,
     qkv: Tensor | None = None,
-    out: Tensor | None = None,
     g: Tensor | None = None,
     beta: Tensor | None = None,
     a_log: Tensor | None = None,
@@ -259,18 +258,19 @@ def verify(
     final_state: Tensor | None = None,
     final_state_indices: Tensor | None = None,
     decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
     beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
     scale: float | None = None,
     l2_norm: bool = False,
     l2_norm_eps: float = 1e-6,
     update_state: bool = True,
     null_slot: int = -1,
-    backend: Backend = "auto",
-    update_rule: UpdateRule = "delta",
-    journal: Journal | None = None,
-    lower_bound: float = -5.0,
     batch_invariant: bool = False,
+    journal: Journal | None = None,
     drafts: Drafts | None = None,
+    out: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Advances N sequences by a few tokens each, with decode's arithmetic, and returns `out`.
 
@@ -284,8 +284,8 @@ def verify(
     run(
         q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
         state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, lower_bound, batch_invariant, *(_NO_JOURNAL if journal is None else journal),
+        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+        update_state, null_slot, batch_invariant, backend, *(_NO_JOURNAL if journal is None else journal),
         *(_NO_DRAFTS if drafts is None else drafts),
     )  # fmt: skip
     return out
@@ -333,14 +333,11 @@ def prefill_workspace_bytes(*args: Any, **kwargs: Any) -> int:
     given = call.arguments
     if given["out"] is None:
         given["out"] = _new_output("gdn.prefill", given["v"], given["qkv"], given["state"])
-    *values, journal, lower_bound, batch_invariant, checkpoints, _ = given.values()
+    *values, journal, checkpoints, out, _, backend = given.values()
     size: int = _gdn_ops.prefill_workspace_bytes(
-        *values,
-        lower_bound,
-        batch_invariant,
-        *(journal or _NO_JOURNAL),
-        *(checkpoints or _NO_CHECKPOINTS),
-    )
+        *values[:4], out, *values[4:], backend,
+        *(journal or _NO_JOURNAL), *(checkpoints or _NO_CHECKPOINTS),
+    )  # fmt: skip
     return size
 
 

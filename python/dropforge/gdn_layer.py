@@ -90,7 +90,6 @@ def causal_conv(
     x: Tensor,
     conv: Conv,
     *,
-    out: Tensor | None = None,
     offsets: Tensor | None = None,
     state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
@@ -99,6 +98,7 @@ def causal_conv(
     null_slot: int = -1,
     checkpoints: Checkpoints | None = None,
     drafts: Drafts | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Convolves N sequences of any lengths, and returns `out`.
 
@@ -146,7 +146,6 @@ def layer(
     norm: Norm | None = None,
     *,
     state: Tensor,
-    out: Tensor | None = None,
     g: Tensor | None = None,
     beta: Tensor | None = None,
     a_log: Tensor | None = None,
@@ -156,21 +155,22 @@ def layer(
     has_initial_state: Tensor | None = None,
     final_state_indices: Tensor | None = None,
     decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
     beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
     scale: float | None = None,
     l2_norm: bool = False,
     l2_norm_eps: float = 1e-6,
     update_state: bool = True,
     null_slot: int = -1,
-    backend: Backend = "auto",
-    update_rule: UpdateRule = "delta",
-    journal: Journal | None = None,
-    lower_bound: float = -5.0,
     batch_invariant: bool = False,
+    journal: Journal | None = None,
     checkpoints: Checkpoints | None = None,
     decodes: int = 0,
     drafts: Drafts | None = None,
+    out: Tensor | None = None,
     workspace: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Runs a prefill, a decode, a batch of both or a verify, and returns `out`.
 
@@ -193,8 +193,8 @@ def layer(
     run(
         None, None, None, qkv, out, g, beta, a_log, dt_bias, offsets,
         state, state_indices, has_initial_state, None, final_state_indices,
-        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, lower_bound, batch_invariant, *(_NO_JOURNAL if journal is None else journal),
+        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+        update_state, null_slot, batch_invariant, backend, *(_NO_JOURNAL if journal is None else journal),
         *(_NO_CHECKPOINTS if checkpoints is None else checkpoints), *conv,
         norm is not None, *(_NO_NORM if norm is None else norm), decodes,
         drafts is not None, *(_NO_DRAFTS if drafts is None else drafts), workspace,

@@ -69,7 +69,7 @@ Call bind(const Arguments& x, Backend backend) {
   gdn::Args args = args_of(kForm, x);
   args.backend = backend;
   if (kForm.prefill) {
-    return {gdn::prefill_workspace_bytes(args),
+    return {gdn::workspace_bytes(args),
             [args](Workspace workspace, Stream stream) { gdn::prefill(args, workspace, stream); }};
   }
   return {0, [args](Workspace /*unused*/, Stream stream) { gdn::decode(args, stream); }};

@@ -282,7 +282,7 @@ Reference layer_reference(const Arguments& x, std::uint64_t seed) {
 Call bind_layer(const Arguments& x, Backend backend) {
   gdn::LayerArgs args = layer_args(x);
   args.recurrence.backend = backend;
-  return {gdn::layer_workspace_bytes(args),
+  return {gdn::workspace_bytes(args),
           [args](Workspace workspace, Stream stream) { gdn::layer(args, workspace, stream); }};
 }
 

@@ -44,16 +44,16 @@ gdn::Args read_gdn_args(Call& call) {
       .final_state = call.optional_tensor("final_state"),
       .final_state_indices = call.optional_tensor("final_state_indices"),
       .decay_form = call.choice<gdn::DecayForm>("decay_form", {"log", "linear", "raw", "bounded"}),
+      .lower_bound = call.real("lower_bound"),
       .beta_form = call.choice<gdn::BetaForm>("beta_form", {"linear", "sigmoid", "twice_sigmoid"}),
+      .update_rule = call.choice<gdn::UpdateRule>("update_rule", {"delta", "additive"}),
       .scale = call.optional_real("scale"),
       .l2_norm = call.flag("l2_norm"),
       .l2_norm_eps = call.real("l2_norm_eps"),
       .update_state = call.flag("update_state"),
       .null_slot = call.integer("null_slot"),
-      .backend = call.choice<Backend>("backend", {"auto", "general"}),
-      .update_rule = call.choice<gdn::UpdateRule>("update_rule", {"delta", "additive"}),
-      .lower_bound = call.real("lower_bound"),
       .batch_invariant = call.flag("batch_invariant"),
+      .backend = call.choice<Backend>("backend", {"auto", "general"}),
   };
 }
 
@@ -96,7 +96,7 @@ tvm::ffi::Any gdn_prefill_workspace_bytes(tvm::ffi::PackedArgs packed) {
   Call call("gdn.prefill", packed);
   gdn::Args args = read_gdn_args(call);
   read_prefill_saves(call, args);
-  return static_cast<std::int64_t>(gdn::prefill_workspace_bytes(args));
+  return static_cast<std::int64_t>(gdn::workspace_bytes(args));
 }
 
 tvm::ffi::Any gdn_prefill(tvm::ffi::PackedArgs packed) {
@@ -106,7 +106,7 @@ tvm::ffi::Any gdn_prefill(tvm::ffi::PackedArgs packed) {
   const std::optional<Workspace> given = call.optional_workspace("workspace", device);
   read_prefill_saves(call, args);
   const gdn::Params p = gdn::validate_prefill(args);
-  const Scratch scratch(given ? 0 : gdn::prefill_workspace_bytes(p), device);
+  const Scratch scratch(given ? 0 : gdn::workspace_bytes(p), device);
   gdn::prefill(p, given.value_or(scratch.workspace()), current_stream(device));
   return nullptr;
 }

@@ -78,7 +78,7 @@ tvm::ffi::Any gdn_gated_rms_norm(tvm::ffi::PackedArgs packed) {
 
 tvm::ffi::Any gdn_layer_workspace_bytes(tvm::ffi::PackedArgs packed) {
   Call call(gdn::kLayerName, packed);
-  return static_cast<std::int64_t>(gdn::layer_workspace_bytes(read_layer_args(call)));
+  return static_cast<std::int64_t>(gdn::workspace_bytes(read_layer_args(call)));
 }
 
 tvm::ffi::Any gdn_layer(tvm::ffi::PackedArgs packed) {
@@ -87,9 +87,9 @@ tvm::ffi::Any gdn_layer(tvm::ffi::PackedArgs packed) {
   const Device device = args.recurrence.out.device;
   // If the tensors disagree, their own check says so before a workspace is blamed.
   const std::optional<Tensor>& qkv = args.recurrence.qkv;
-  if (!qkv || qkv->device != device) gdn::layer_workspace_bytes(args);
+  if (!qkv || qkv->device != device) gdn::workspace_bytes(args);
   const std::optional<Workspace> given = call.optional_workspace("workspace", device);
-  const Scratch scratch(given ? 0 : gdn::layer_workspace_bytes(args), device);
+  const Scratch scratch(given ? 0 : gdn::workspace_bytes(args), device);
   gdn::layer(args, given.value_or(scratch.workspace()), current_stream(device));
   return nullptr;
 }

@@ -29,7 +29,7 @@ std::size_t cuda_workspace_bytes(const Params& p, const DeviceFacts& device) {
 
 }  // namespace
 
-std::size_t prefill_workspace_bytes(const Params& p) {
+std::size_t workspace_bytes(const Params& p) {
   if (has_no_work(p) || on_cpu(p)) return 0;
   if (on_webgpu(p)) return wgsl::workspace_bytes(p, Checker("gdn.prefill", p.device));
   return cuda_workspace_bytes(p, device_facts(p.device.index));
@@ -47,9 +47,7 @@ void prefill(const Params& p, Workspace workspace, Stream stream) {
   if constexpr (kHasCuda) cuda::prefill(p, device, workspace.data, stream);
 }
 
-std::size_t prefill_workspace_bytes(const Args& args) {
-  return prefill_workspace_bytes(validate_prefill(args));
-}
+std::size_t workspace_bytes(const Args& args) { return workspace_bytes(validate_prefill(args)); }
 
 void prefill(const Args& args, Workspace workspace, Stream stream) {
   prefill(validate_prefill(args), workspace, stream);

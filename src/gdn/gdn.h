@@ -8,7 +8,7 @@
 namespace dropforge::gdn {
 
 /// As the public functions, with what validate_prefill returned.
-std::size_t prefill_workspace_bytes(const Params& p);
+std::size_t workspace_bytes(const Params& p);
 void prefill(const Params& p, Workspace workspace, Stream stream);
 
 }  // namespace dropforge::gdn

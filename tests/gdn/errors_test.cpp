@@ -318,7 +318,7 @@ TEST_P(Refusals, Options) {
 
 TEST_P(Refusals, Workspace) {
   Problem problem(GetParam(), {.lengths = {4000}});
-  const std::size_t bytes = gdn::prefill_workspace_bytes(problem.args());
+  const std::size_t bytes = gdn::workspace_bytes(problem.args());
   if (!problem.is_chunked() && bytes == 0) GTEST_SKIP() << "this backend needs no workspace";
   ASSERT_GT(bytes, 0U);
   problem.upload();
@@ -339,7 +339,7 @@ TEST(Cards, OneThatIsNotThereIsADeviceError) {
   const Tensor row = Tensor::contiguous(&values[0], kF32, {1, 1, 1}, absent);
   const Tensor out = Tensor::contiguous(&values[1], kF32, {1, 1, 1}, absent);
   const Args args{.q = row, .k = row, .v = row, .out = out};
-  EXPECT_THROW(gdn::prefill_workspace_bytes(args), DeviceError);
+  EXPECT_THROW(gdn::workspace_bytes(args), DeviceError);
   EXPECT_THROW(gdn::prefill(args), DeviceError);
   EXPECT_THROW(gdn::decode(args), DeviceError);
 }

@@ -365,16 +365,16 @@ gdn::Args Problem::args() const {
               .final_state = final_state.on_device(),
               .final_state_indices = final_state_indices.on_device(),
               .decay_form = spec.gates.decay.value_or(DecayForm::kLog),
+              .lower_bound = spec.gates.lower_bound,
               .beta_form = spec.gates.beta.value_or(BetaForm::kLinear),
+              .update_rule = spec.update_rule,
               .scale = spec.scale,
               .l2_norm = spec.l2_norm,
               .l2_norm_eps = spec.l2_norm_eps,
               .update_state = spec.update_state,
               .null_slot = spec.null_slot,
-              .backend = backend_of(target),
-              .update_rule = spec.update_rule,
-              .lower_bound = spec.gates.lower_bound,
-              .batch_invariant = spec.batch_invariant};
+              .batch_invariant = spec.batch_invariant,
+              .backend = backend_of(target)};
   if (spec.journal) {
     a.journal = {*journal_decay.on_device(), *journal_k.on_device(),   *journal_u.on_device(),
                  journal_counts.on_device(), journal_rows.on_device(), spec.journal->log_decay};
@@ -427,7 +427,7 @@ gdn::CommitArgs Problem::commit_args(const Array& accepted) const {
 }
 
 void Problem::reserve_workspace(const gdn::Args& call_args) {
-  const auto bytes = static_cast<std::int64_t>(gdn::prefill_workspace_bytes(call_args));
+  const auto bytes = static_cast<std::int64_t>(gdn::workspace_bytes(call_args));
   if (bytes == 0 || (workspace_ && workspace_->bytes() >= kWorkspaceSkew + bytes)) return;
   workspace_ = std::make_unique<Memory>(device_of(target), kWorkspaceSkew + bytes);
   workspace_->upload();

@@ -126,7 +126,7 @@ void keep_sequences(gdn::Args& args, int first, int count) {
 }
 
 void run_prefill(const gdn::Args& args) {
-  const std::size_t bytes = gdn::prefill_workspace_bytes(args);
+  const std::size_t bytes = gdn::workspace_bytes(args);
   const Memory scratch(args.out.device, bytes);
   gdn::prefill(args, {scratch.on_device(), bytes});
 }
@@ -223,7 +223,7 @@ void check_conv(const Spec& spec, Target target, const Convolve& convolve) {
 void run_layer(const gdn::LayerArgs& args) {
   const Device device = args.recurrence.out.device;
   constexpr int kLeastAlignment = 16;
-  const std::size_t bytes = gdn::layer_workspace_bytes(args);
+  const std::size_t bytes = gdn::workspace_bytes(args);
   Memory scratch(device, kLeastAlignment + bytes);
   scratch.upload();
   record(device, [&](Stream stream) {

@@ -297,8 +297,8 @@ gdn::LayerArgs Scene::layer_args() const {
                                      .l2_norm = true,
                                      .update_state = spec.update_state,
                                      .null_slot = spec.null_slot,
-                                     .backend = backend,
-                                     .checkpoints = alone.checkpoints},
+                                     .checkpoints = alone.checkpoints,
+                                     .backend = backend},
                       .conv = alone.conv,
                       .decodes = spec.decodes,
                       .drafts = alone.drafts};

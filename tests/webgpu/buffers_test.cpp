@@ -128,11 +128,11 @@ TEST_F(WebGpuBuffers, OnlyPlainPrefillNeedsRecordsAndNeverMoreThanTheHeaderSays)
       return Tensor::contiguous(webgpu::pointer_to(webgpu::start_of_buffer(buffer)), kF16,
                                 {tokens, heads, size}, device);
     };
-    return gdn::prefill_workspace_bytes({.q = rows(0, h.key, h.key_size),
-                                         .k = rows(1, h.key, h.key_size),
-                                         .v = rows(2, h.value, h.value_size),
-                                         .out = rows(3, h.value, h.value_size),
-                                         .backend = backend});
+    return gdn::workspace_bytes({.q = rows(0, h.key, h.key_size),
+                                 .k = rows(1, h.key, h.key_size),
+                                 .v = rows(2, h.value, h.value_size),
+                                 .out = rows(3, h.value, h.value_size),
+                                 .backend = backend});
   };
   EXPECT_GE(bytes(8192, {16, 32}, Backend::kAuto), 8192U * 32 * 256);
   EXPECT_EQ(bytes(8192, {16, 32}, Backend::kGeneral), 0U);

@@ -59,7 +59,7 @@ Guest::Guest(const webgpu::Gpu& gpu, const Spec& spec, Buffers buffers)
     }
   }
   if (spec.decodes()) return;
-  workspace.bytes = gdn::prefill_workspace_bytes(args);
+  workspace.bytes = gdn::workspace_bytes(args);
   workspace.data = place(workspace.bytes);
   const std::vector poison(workspace.bytes, std::byte{0xFF});
   gpu.copy(workspace.data, poison.data(), poison.size());

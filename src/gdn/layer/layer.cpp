@@ -90,9 +90,7 @@ void gated_rms_norm(const Tensor& x, const Norm& norm, const Tensor& out, Stream
   if constexpr (kHasCuda) cuda::launch_norm(p, device, stream);
 }
 
-std::size_t layer_workspace_bytes(const LayerArgs& args) {
-  return workspace_bytes(phases_of(args));
-}
+std::size_t workspace_bytes(const LayerArgs& args) { return workspace_bytes(phases_of(args)); }
 
 void layer(const LayerArgs& args, Workspace workspace, Stream stream) {
   const Phases phases = phases_of(args);
