@@ -63,6 +63,6 @@ std::size_t workspace_bytes(const LayerArgs& args);
 std::size_t workspace_bytes(const MaskedArgs& args);
 
 void layer(const LayerArgs& args, Workspace workspace, Stream stream = nullptr);
-void layer(const MaskedArgs& args, Workspace workspace, Stream stream = nullptr);
+void masked_layer(const MaskedArgs& args, Workspace workspace, Stream stream = nullptr);
 
 }  // namespace dropforge::moe

@@ -16,7 +16,7 @@ _OPTIONS = {"quantize": "str?", "backend": "str"}
 
 multiply = _native.operator(
     "grouped_multiply",
-    "gemm.grouped",
+    "grouped.multiply",
     {
         **_OPERANDS,
         **_GROUPS,
@@ -34,4 +34,4 @@ multiply_list = _native.operator(
     "gemm.multiply",
     {**_OPERANDS, "bias": "Tensor?", "gated": "bool", **_OPTIONS},
 )
-suitable_block_size = _native.load("grouped_suitable_block_size", "gemm.suitable_block_size", [])
+suitable_block_size = _native.load("grouped_suitable_block_size", "grouped.suitable_block_size", [])

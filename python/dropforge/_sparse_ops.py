@@ -25,8 +25,8 @@ _CHOICE = {
     "counts": "Tensor?",
     "pinned.first": "SymInt",
     "pinned.last": "SymInt",
-    "slot_table": "Tensor?",
-    "slot_table.requests": "Tensor?",
+    "slots.table": "Tensor?",
+    "slots.requests": "Tensor?",
     "page_size": "SymInt",
 }
 

@@ -136,7 +136,7 @@ def multiply(
     """
     layout = _layout_fields(groups)
     if gate is not None and not isinstance(gate, Gate):
-        raise ValueError(f"gemm.grouped: gate: expected a Gate, got {type(gate).__name__}")
+        raise ValueError(f"grouped.multiply: gate: expected a Gate, got {type(gate).__name__}")
     if out is None:
         out = _new_output(a, b, groups, gate is not None, dtype)
     _grouped_ops.multiply[_native.route(out)](
@@ -209,7 +209,7 @@ def _layout_fields(groups: Groups) -> tuple[object, ...]:
     if isinstance(groups, PrefixSums):
         return "prefix_sums", groups.ends, None, None, groups.alignment, None, None
     raise ValueError(
-        "gemm.grouped: groups: expected Contiguous, PrefixSums, Masked, Offsets, Gathered or "
+        "grouped.multiply: groups: expected Contiguous, PrefixSums, Masked, Offsets, Gathered or "
         f"Choices, got {type(groups).__name__}"
     )
 
@@ -226,7 +226,7 @@ def _columns(operator: str, name: str, b: object, gated: bool) -> int:
 def _new_output(
     a: Tensor | Quantized, b: Bank, groups: Groups, gated: bool, dtype: torch.dtype | None
 ) -> Tensor:
-    name = "gemm.grouped"
+    name = "grouped.multiply"
     like = _operands.leader(name, "a", a, 3 if isinstance(groups, Masked) else 2)
     *leading, rows, _ = like.shape
     if isinstance(groups, Choices):

@@ -23,11 +23,11 @@ class KeysReader {
 
   void operator()(const Ragged& layout) const {
     r_.keys = Requests::Keys::kRagged;
-    r_.k_offsets = Counts(check_.indices("k_offsets", layout.offsets, r_.count + 1));
+    r_.k_offsets = Counts(check_.indices("keys.offsets", layout.offsets, r_.count + 1));
   }
 
   void operator()(const PageTable& layout) const {
-    Indices row = check_table(check_, "page_table", layout.pages, r_.count);
+    Indices row = check_table(check_, "keys.pages", layout.pages, r_.count);
     r_.table_stride = r_.count > 1 ? layout.pages.strides[0] * row.size() : 0;
     row.stride = layout.pages.shape[1] > 1 ? layout.pages.strides[1] : 0;
     r_.table = Counts(row);
@@ -35,12 +35,12 @@ class KeysReader {
   }
 
   void operator()(const PageLists& layout) const {
-    r_.k_offsets = Counts(check_.indices("page_offsets", layout.offsets, r_.count + 1));
-    r_.table = Counts(check_.indices("pages", layout.pages, layout.pages.shape[0]));
-    check_.range("pages", layout.pages.shape[0], 0, kNoBound, " elements");
+    r_.k_offsets = Counts(check_.indices("keys.offsets", layout.offsets, r_.count + 1));
+    r_.table = Counts(check_.indices("keys.pages", layout.pages, layout.pages.shape[0]));
+    check_.range("keys.pages", layout.pages.shape[0], 0, kNoBound, " elements");
     if (layout.last_page_lengths) {
       r_.last_page_lengths =
-          Counts(check_.indices("last_page_lengths", *layout.last_page_lengths, r_.count));
+          Counts(check_.indices("keys.last_page_lengths", *layout.last_page_lengths, r_.count));
     }
     set_pages(Requests::Keys::kPageLists, layout.pages);
   }

@@ -17,9 +17,9 @@ MergeParams validate(const MergeArgs& args) {
   MergeParams p{.out = check_output(check, "out", args.out, args.out, width),
                 .ending = check_ending(check, args.out, args.lse, args.sinks, args.lse_form)};
   for (const Partial& partial : args.partials) {
-    p.outs.at(p.count) = check_heads(check, "a partial's out", partial.out, args.out.rank);
-    check.shape("a partial's out", partial.out, shape_of(args.out), {});
-    p.lses.at(p.count++) = check_lse(check, "a partial's lse", partial.lse, args.out);
+    p.outs.at(p.count) = check_heads(check, "partials.out", partial.out, args.out.rank);
+    check.shape("partials.out", partial.out, shape_of(args.out), {});
+    p.lses.at(p.count++) = check_lse(check, "partials.lse", partial.lse, args.out);
   }
   check.range("out", width, 1, kMaxLength, " as the head size");
   const std::int64_t tokens = std::int64_t{p.out.outer} * p.out.rows;

@@ -93,12 +93,13 @@ class Validator {
                    .row_stride = t.strides[0],
                    .column_stride = t.strides[1]};
     };
-    p_.cos = angles("cos", cos);
-    p_.sin = angles("sin", rotation.sin);
+    p_.cos = angles("rotation.cos", cos);
+    p_.sin = angles("rotation.sin", rotation.sin);
     p_.interleaved = rotation.interleaved;
     for (const auto& [given, s] :
          {std::pair(args_.q.has_value(), &p_.q), {args_.k.has_value(), &p_.k}}) {
-      if (given) check_.range("cos", cos.shape[1], 0, s->in.width / 2, " pairs, to fit a head");
+      if (given)
+        check_.range("rotation.cos", cos.shape[1], 0, s->in.width / 2, " pairs, to fit a head");
       s->pairs = static_cast<int>(cos.shape[1]);
     }
   }
@@ -118,18 +119,18 @@ class Validator {
       }
       s.scale = {.data = scale->data, .dtype = scale->dtype};
     };
-    add_one("k_cache", cache.k, "k_scale", cache.k_scale, p_.k);
-    if (cache.v && args_.v) add_one("v_cache", *cache.v, "v_scale", cache.v_scale, p_.v);
+    add_one("cache.k", cache.k, "cache.k_scale", cache.k_scale, p_.k);
+    if (cache.v && args_.v) add_one("cache.v", *cache.v, "cache.v_scale", cache.v_scale, p_.v);
 
     if (const auto* by_slot = std::get_if<Slots>(&cache.places)) {
-      p_.slots = grid("slots", by_slot->slots);
+      p_.slots = grid("cache.slots", by_slot->slots);
       return;
     }
     need_positions("the places in the cache");
     if (leader_.rank != 4)
       check_.fail("k", "4 axes, as there are no slots", "shape " + describe(shape_of(*args_.k)));
     if (const auto& pages = std::get<AtPositions>(cache.places).pages) {
-      p_.pages = {check_table(check_, "page_table", *pages, p_.outer), pages->strides[0],
+      p_.pages = {check_table(check_, "cache.page_table", *pages, p_.outer), pages->strides[0],
                   pages->strides[1]};
       p_.table_size = static_cast<int>(pages->shape[1]);
     }

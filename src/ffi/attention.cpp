@@ -24,11 +24,11 @@ attention::Keys read_keys(Call& call) {
   // A braced list is evaluated from left to right.
   switch (call.choice<int>("keys", {"batched", "ragged", "page_table", "page_lists"})) {
     case 0: call.skip_nones(3); return attention::Batched{};
-    case 1: return attention::Ragged{only_tensor("k_offsets")};
-    case 2: return attention::PageTable{only_tensor("page_table")};
+    case 1: return attention::Ragged{only_tensor("keys.offsets")};
+    case 2: return attention::PageTable{only_tensor("keys.pages")};
     default:
-      return attention::PageLists{call.tensor("page_offsets"), call.tensor("pages"),
-                                  call.optional_tensor("last_page_lengths")};
+      return attention::PageLists{call.tensor("keys.offsets"), call.tensor("keys.pages"),
+                                  call.optional_tensor("keys.last_page_lengths")};
   }
 }
 
@@ -82,7 +82,7 @@ Any attention_merge(PackedArgs packed) {
                             .lse_form = read_lse_form(call)};
   std::vector<attention::Partial> partials;
   while (!call.at_end()) {
-    partials.push_back({call.tensor("a partial's out"), call.tensor("a partial's lse")});
+    partials.push_back({call.tensor("partials.out"), call.tensor("partials.lse")});
   }
   args.partials = partials;
   attention::merge(args, current_stream(args.out.device));
@@ -92,7 +92,8 @@ Any attention_merge(PackedArgs packed) {
 /// A flag, and then the fields or None for each.
 std::optional<attention::Rotation> read_rotation(Call& call) {
   if (call.flag("rotation")) {
-    return attention::Rotation{call.tensor("cos"), call.tensor("sin"), call.flag("interleaved")};
+    return attention::Rotation{call.tensor("rotation.cos"), call.tensor("rotation.sin"),
+                               call.flag("rotation.interleaved")};
   }
   call.skip_nones(3);
   return std::nullopt;
@@ -101,16 +102,16 @@ std::optional<attention::Rotation> read_rotation(Call& call) {
 /// It comes last, so its fields are not read if its flag is false.
 std::optional<attention::Cache> read_cache(Call& call) {
   if (!call.flag("cache")) return std::nullopt;
-  attention::Cache cache{.k = call.cache_tensor("k_cache")};
-  if (!call.skip_none()) cache.v = call.cache_tensor("v_cache");
-  if (const std::optional<Tensor> slots = call.optional_tensor("slots")) {
-    if (!call.skip_none()) call.refuse("page_table", "None, as there are slots", "both");
+  attention::Cache cache{.k = call.cache_tensor("cache.k")};
+  if (!call.skip_none()) cache.v = call.cache_tensor("cache.v");
+  if (const std::optional<Tensor> slots = call.optional_tensor("cache.slots")) {
+    if (!call.skip_none()) call.refuse("cache.page_table", "None, as there are slots", "both");
     cache.places = attention::Slots{*slots};
   } else {
-    cache.places = attention::AtPositions{call.optional_tensor("page_table")};
+    cache.places = attention::AtPositions{call.optional_tensor("cache.page_table")};
   }
-  cache.k_scale = call.optional_tensor("k_scale");
-  cache.v_scale = call.optional_tensor("v_scale");
+  cache.k_scale = call.optional_tensor("cache.k_scale");
+  cache.v_scale = call.optional_tensor("cache.v_scale");
   return cache;
 }
 

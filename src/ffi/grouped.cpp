@@ -56,7 +56,7 @@ void read_options(Call& call, auto& args) {
 }
 
 Any grouped_multiply(PackedArgs packed) {
-  Call call("gemm.grouped", packed);
+  Call call("grouped.multiply", packed);
   gemm::GroupedArgs args{.a = read_input(call, "a"),
                          .b = read_bank(call, "b"),
                          .out = call.tensor("out"),
@@ -96,7 +96,7 @@ Any grouped_multiply_list(PackedArgs packed) {
 }
 
 Any grouped_suitable_block_size(PackedArgs packed) {
-  Call call("gemm.suitable_block_size", packed);
+  Call call("grouped.suitable_block_size", packed);
   return gemm::suitable_block_size(call.int32("expected_rows"));
 }
 

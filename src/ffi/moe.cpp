@@ -91,7 +91,7 @@ moe::LayerArgs read_layer_args(Call& call) {
           .backend = read_backend(call)};
 }
 
-Any run_layer(const auto& args) {
+Any run_layer(const moe::LayerArgs& args) {
   const Scratch scratch(moe::workspace_bytes(args), args.out.device);
   moe::layer(args, scratch.workspace(), current_stream(args.out.device));
   return nullptr;
@@ -128,12 +128,15 @@ Any moe_routed_layer(PackedArgs packed) {
 
 Any moe_masked_layer(PackedArgs packed) {
   Call call("moe.masked_layer", packed);
-  return run_layer(moe::MaskedArgs{.x = read_input(call, "x"),
-                                   .experts = read_experts(call),
-                                   .out = call.tensor("out"),
-                                   .counts = call.tensor("counts"),
-                                   .expected_rows = call.int32("expected_rows"),
-                                   .backend = read_backend(call)});
+  const moe::MaskedArgs args{.x = read_input(call, "x"),
+                             .experts = read_experts(call),
+                             .out = call.tensor("out"),
+                             .counts = call.tensor("counts"),
+                             .expected_rows = call.int32("expected_rows"),
+                             .backend = read_backend(call)};
+  const Scratch scratch(moe::workspace_bytes(args), args.out.device);
+  moe::masked_layer(args, scratch.workspace(), current_stream(args.out.device));
+  return nullptr;
 }
 
 }  // namespace

@@ -102,7 +102,7 @@ sparse::Choice read_choice(Call& call) {
           .counts = call.optional_tensor("counts"),
           .pinned_first = call.int32("pinned"),
           .pinned_last = call.int32("pinned"),
-          .paging = read_paging(call, "slot_table"),
+          .paging = read_paging(call, "slots.table"),
           .page_size = call.int32("page_size")};
 }
 

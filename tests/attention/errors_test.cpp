@@ -76,18 +76,18 @@ TEST_P(Refusals, OfTables) {
   };
   expect_refused(
       Cache::kPageTable,
-      {{"page_table: expected shape [2, 5], got [1, 5]", [&](Args& x) { table(x).shape[0] = 1; }},
-       {"page_table: expected 2 axes, got shape [2]", [&](Args& x) { table(x).rank = 1; }},
-       {"page_table: expected dtype int32 or int64",
+      {{"keys.pages: expected shape [2, 5], got [1, 5]", [&](Args& x) { table(x).shape[0] = 1; }},
+       {"keys.pages: expected 2 axes, got shape [2]", [&](Args& x) { table(x).rank = 1; }},
+       {"keys.pages: expected dtype int32 or int64",
         [&](Args& x) { table(x).dtype = DType::kFloat32; }},
        {"k_lengths: expected shape [2], got [1]", [](Args& x) { x.k_lengths->shape[0] = 1; }},
        {"k: expected 1 to 536870912 rows in a page, got 0",
         [](Args& x) { x.k.shape[1] = x.v.shape[1] = 0; }}});
   const auto lists = [](Args & x) -> auto& { return std::get<attention::PageLists>(x.keys); };
   expect_refused(Cache::kPageLists,
-                 {{"page_offsets: expected shape [3], got [2]",
+                 {{"keys.offsets: expected shape [3], got [2]",
                    [&](Args& x) { lists(x).offsets.shape[0] = 2; }},
-                  {"last_page_lengths: expected shape [2], got [3]",
+                  {"keys.last_page_lengths: expected shape [2], got [3]",
                    [&](Args& x) { lists(x).last_page_lengths = lists(x).offsets; }}});
 }
 

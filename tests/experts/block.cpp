@@ -112,7 +112,7 @@ Workspace Block::workspace() {
 
 Block& Block::run() {
   return run([&, scratch = workspace()] {
-    spec_.masked ? moe::layer(masked_args(), scratch) : moe::layer(args_, scratch);
+    spec_.masked ? moe::masked_layer(masked_args(), scratch) : moe::layer(args_, scratch);
   });
 }
 

@@ -37,7 +37,7 @@ class Refusals : public TargetTest {
     for (const auto& [message, commit] : mistakes) {
       GroupedArgs args = product.args();
       commit(args);
-      expect_refusal(std::string("gemm.grouped: ") + message,
+      expect_refusal(std::string("grouped.multiply: ") + message,
                      [&] { gemm::multiply(args, product.workspace()); });
     }
     EXPECT_TRUE(product.is_untouched());
@@ -122,7 +122,7 @@ TEST_P(Refusals, OfALayer) {
       {"weights: expected shape [5, 3], got [5, 2]",
        [&](auto& x) { given(x).weights.shape[1] = 2; }},
       {"first_expert: expected 0 to 1019, got 1020", [](auto& x) { x.first_expert = 1020; }},
-      {"down, as the b of gemm.grouped: bias: expected shape [6, 160]",
+      {"down, as the b of grouped.multiply: bias: expected shape [6, 160]",
        [](auto& x) { x.experts.down_bias = x.out; }}};
   for (const auto& [message, commit] : mistakes) {
     LayerArgs args = block.args();

@@ -237,7 +237,7 @@ INDEX = torch.zeros(4, dtype=torch.int32)
     ],
 )
 def test_refusals(changes, message):
-    with pytest.raises(ValueError, match=f"^gemm.grouped: {message}"):
+    with pytest.raises(ValueError, match=f"^grouped.multiply: {message}"):
         grouped.multiply(**{"a": A, "b": B, "groups": ROWS} | changes)
 
 

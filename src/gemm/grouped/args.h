@@ -6,7 +6,7 @@
 
 namespace dropforge::gemm::grouped {
 
-constexpr const char* kName = "gemm.grouped";
+constexpr const char* kName = "grouped.multiply";
 
 struct Call {
   gemm::Call product;

@@ -88,7 +88,7 @@ Routing routing_of(const LayerArgs& args) {
 }  // namespace
 
 LayerCall validate(const LayerArgs& args) {
-  const Checker check = checker_for(kLayerName, "x", leader_of(args.x));
+  const Checker check = checker_for(name_of(args), "x", leader_of(args.x));
   const LayerShape shape = check_shape(check, args.x, args.experts, args.out, 2);
   const Routing routing = routing_of(args);
   CombineParams combine{
@@ -110,7 +110,7 @@ LayerCall validate(const LayerArgs& args) {
 }
 
 LayerShape validate(const MaskedArgs& args) {
-  const Checker check = checker_for(kLayerName, "x", leader_of(args.x));
+  const Checker check = checker_for(name_of(args), "x", leader_of(args.x));
   const LayerShape shape = check_shape(check, args.x, args.experts, args.out, 3);
   static_cast<void>(check.indices("counts", args.counts, shape.experts));
   check.range("expected_rows", args.expected_rows, 0, kMaxSize);

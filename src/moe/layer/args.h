@@ -6,7 +6,8 @@
 
 namespace dropforge::moe {
 
-constexpr const char* kLayerName = "moe.layer";
+inline const char* name_of(const LayerArgs& /*args*/) { return "moe.layer"; }
+inline const char* name_of(const MaskedArgs& /*args*/) { return "moe.masked_layer"; }
 
 struct LayerShape {
   Device device;

@@ -9,7 +9,7 @@ namespace {
 
 LayerPlan plan_in(const auto& args, Workspace workspace) {
   LayerPlan plan = plan_layer(args, workspace);
-  Checker(kLayerName, plan.device).workspace(workspace, plan.workspace_bytes);
+  Checker(name_of(args), plan.device).workspace(workspace, plan.workspace_bytes);
   return plan;
 }
 
@@ -36,7 +36,7 @@ void layer(const LayerArgs& args, Workspace workspace, Stream stream) {
   if (!is_empty(args.out)) run(plan, stream);
 }
 
-void layer(const MaskedArgs& args, Workspace workspace, Stream stream) {
+void masked_layer(const MaskedArgs& args, Workspace workspace, Stream stream) {
   const LayerPlan plan = plan_in(args, workspace);
   if (!is_empty(args.out)) run(plan, stream);
 }

@@ -31,20 +31,21 @@ class Room {
   }
 
   /// Adds the products' scratch. The total does not depend on where the workspace starts.
-  void finish(LayerPlan& plan) {
+  void finish(const char* op, LayerPlan& plan) {
     plan.scratch.bytes =
-        std::max(scratch_for("gate_up", plan.gate_up), scratch_for("down", plan.down));
+        std::max(scratch_for(op, "gate_up", plan.gate_up), scratch_for(op, "down", plan.down));
     plan.scratch.data = carver_.take<std::byte>(static_cast<std::int64_t>(plan.scratch.bytes));
     const std::uintptr_t first = ceil_div(start_, Carver::kAlignment) * Carver::kAlignment;
     plan.workspace_bytes = is_empty(plan.down.out) ? 0 : carver_.measured_bytes() - first;
   }
 
  private:
-  static std::size_t scratch_for(const char* name, const gemm::GroupedArgs& product) {
+  static std::size_t scratch_for(const char* op, const char* name,
+                                 const gemm::GroupedArgs& product) {
     try {
       return gemm::workspace_bytes(product);
     } catch (const ArgumentError& error) {
-      throw ArgumentError(std::string(kLayerName) + ": " + name + ", as the b of " + error.what());
+      throw ArgumentError(std::string(op) + ": " + name + ", as the b of " + error.what());
     }
   }
 
@@ -125,7 +126,7 @@ LayerPlan plan_layer(const LayerArgs& args, Workspace workspace) {
     plan.gate_up.groups = gathered(combine.top_k);
     plan.down.groups = gathered(1);
   }
-  room.finish(plan);
+  room.finish(name_of(args), plan);
   return plan;
 }
 
@@ -136,7 +137,7 @@ LayerPlan plan_layer(const MaskedArgs& args, Workspace workspace) {
       room.take(shape.dtype, {shape.experts, args.out.shape[1], shape.intermediate});
   LayerPlan plan = plan_products(args, shape.device, between, args.out, args.expected_rows);
   plan.gate_up.groups = plan.down.groups = gemm::Masked{args.counts};
-  room.finish(plan);
+  room.finish(name_of(args), plan);
   return plan;
 }
 
