@@ -6,7 +6,7 @@
 
 #include "dropforge/rope.h"
 #include "ffi/call.h"
-#include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -38,10 +38,6 @@ std::optional<attention::Rotary> read_rotary(Call& call) {
   }
   if (!call.skip_none()) call.refuse("rotary.q", "a tensor, as there is rotary.k", "None");
   return std::nullopt;
-}
-
-attention::LseForm read_lse_form(Call& call) {
-  return {call.flag("lse_form.base_2"), call.real("lse_form.empty")};
 }
 
 Any attention_attend(PackedArgs packed) {
@@ -89,21 +85,14 @@ Any attention_merge(PackedArgs packed) {
   return nullptr;
 }
 
-/// A flag, and then the fields or None for each.
-std::optional<attention::Rotation> read_rotation(Call& call) {
-  if (call.flag("rotation")) {
-    return attention::Rotation{call.tensor("rotation.cos"), call.tensor("rotation.sin"),
-                               call.flag("rotation.interleaved")};
-  }
-  call.skip_nones(3);
-  return std::nullopt;
+attention::Rotation read_rotation(Call& call) {
+  return {call.tensor("rotation.cos"), call.tensor("rotation.sin"),
+          call.flag("rotation.interleaved")};
 }
 
-/// It comes last, so its fields are not read if its flag is false.
-std::optional<attention::Cache> read_cache(Call& call) {
-  if (!call.flag("cache")) return std::nullopt;
-  attention::Cache cache{.k = call.cache_tensor("cache.k")};
-  if (!call.skip_none()) cache.v = call.cache_tensor("cache.v");
+attention::Cache read_cache(Call& call) {
+  attention::Cache cache{.k = call.cache_tensor("cache.k"),
+                         .v = call.optional_cache_tensor("cache.v")};
   if (const std::optional<Tensor> slots = call.optional_tensor("cache.slots")) {
     if (!call.skip_none()) call.refuse("cache.page_table", "None, as there are slots", "both");
     cache.places = attention::Slots{*slots};
@@ -123,8 +112,8 @@ Any attention_rope_and_append(PackedArgs packed) {
                                  .q_out = call.optional_tensor("q_out"),
                                  .k_out = call.optional_tensor("k_out"),
                                  .positions = call.optional_tensor("positions"),
-                                 .rotation = read_rotation(call),
-                                 .cache = read_cache(call)};
+                                 .rotation = call.optional("rotation", 3, read_rotation),
+                                 .cache = call.optional("cache", 6, read_cache)};
   const Device device = args.q.value_or(args.k.value_or(Tensor{})).device;
   attention::rope_and_append(args, current_stream(device));
   return nullptr;

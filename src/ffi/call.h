@@ -31,6 +31,10 @@ class Call {
   }
   /// As `tensor`, or float8_e4m3fn.
   Tensor cache_tensor(const char* name);
+  std::optional<Tensor> optional_cache_tensor(const char* name) {
+    if (skip_none()) return std::nullopt;
+    return cache_tensor(name);
+  }
   /// As `cache_tensor`, or packed bytes: uint8 or int8.
   Tensor packable_tensor(const char* name);
   /// Codes or scales: one byte each, or float32. int8 and float4_e2m1fn_x2 count as uint8.
@@ -57,6 +61,16 @@ class Call {
     auto result = read(*this);
     owner_ = nullptr;
     return result;
+  }
+
+  /// An optional struct is a flag, and then what `read` takes or None for each of its `fields`.
+  template <typename Read>
+  auto optional(const char* name, int fields, Read read) -> std::optional<decltype(read(*this))> {
+    if (flag(name)) return read(*this);
+    for (int i = 0; i < fields; ++i) {
+      if (!skip_none()) refuse(name, "none of its fields, as it is absent", "one");
+    }
+    return std::nullopt;
   }
 
   [[nodiscard]] bool at_end() const { return position_ == args_.size(); }

@@ -3,9 +3,8 @@
 
 #include <optional>
 
-#include "ffi/activation.h"
 #include "ffi/call.h"
-#include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -15,8 +14,7 @@ using tvm::ffi::PackedArgs;
 
 /// The activation is there even if the weights are None.
 std::optional<dense::Gate> read_dense_gate(Call& call) {
-  std::optional<Tensor> weights;
-  if (!call.skip_none()) weights = call.cache_tensor("gate");
+  const std::optional<Tensor> weights = call.optional_cache_tensor("gate");
   const Activation activation = read_activation(call);
   if (!weights) return std::nullopt;
   return dense::Gate{*weights, activation};

@@ -3,6 +3,7 @@
 // two. Prefill and decode may stop short of the journal.
 #include "ffi/gdn.h"
 
+#include "ffi/options.h"
 #include "gdn/args.h"
 #include "gdn/gdn.h"
 
@@ -53,7 +54,7 @@ gdn::Args read_gdn_args(Call& call) {
       .update_state = call.flag("update_state"),
       .null_slot = call.integer("null_slot"),
       .batch_invariant = call.flag("batch_invariant"),
-      .backend = call.choice<Backend>("backend", {"auto", "general"}),
+      .backend = read_backend(call),
   };
 }
 
@@ -141,7 +142,7 @@ tvm::ffi::Any gdn_commit(tvm::ffi::PackedArgs packed) {
       .final_state_indices = call.optional_tensor("final_state_indices"),
       .parents = call.optional_tensor("parents"),
       .null_slot = call.integer("null_slot"),
-      .backend = call.choice<Backend>("backend", {"auto", "general"}),
+      .backend = read_backend(call),
   };
   gdn::commit(args, current_stream(args.state.device));
   return nullptr;

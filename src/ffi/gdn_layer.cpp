@@ -25,29 +25,14 @@ gdn::Norm read_norm(Call& call) {
           read_activation(call, "norm.activation")};
 }
 
-/// An optional struct that may be empty follows a flag. Without it, its fields are None.
-template <typename Read>
-auto read_if(Call& call, const char* name, int fields, Read read)
-    -> std::optional<decltype(read(call))> {
-  if (call.flag(name)) return read(call);
-  for (int i = 0; i < fields; ++i) {
-    if (!call.skip_none()) call.refuse(name, "none of its fields, as it is absent", "one");
-  }
-  return std::nullopt;
-}
-
-std::optional<gdn::Drafts> read_optional_drafts(Call& call) {
-  return read_if(call, "drafts", 5, read_drafts);
-}
-
 gdn::LayerArgs read_layer_args(Call& call) {
   gdn::LayerArgs args{.recurrence = read_gdn_args(call)};
   args.recurrence.journal = read_journal(call);
   args.recurrence.checkpoints = read_checkpoints(call);
   args.conv = read_conv(call);
-  args.norm = read_if(call, "norm", 4, read_norm);
+  args.norm = call.optional("norm", 4, read_norm);
   args.decodes = call.integer("decodes");
-  args.drafts = read_optional_drafts(call);
+  args.drafts = call.optional("drafts", 5, read_drafts);
   return args;
 }
 
@@ -63,7 +48,7 @@ tvm::ffi::Any gdn_causal_conv(tvm::ffi::PackedArgs packed) {
                            .update_state = call.flag("update_state"),
                            .null_slot = call.integer("null_slot"),
                            .checkpoints = read_checkpoints(call),
-                           .drafts = read_optional_drafts(call)};
+                           .drafts = call.optional("drafts", 5, read_drafts)};
   gdn::causal_conv(args, current_stream(args.x.device));
   return nullptr;
 }

@@ -6,6 +6,7 @@
 
 #include "ffi/call.h"
 #include "ffi/operands.h"
+#include "ffi/options.h"
 #include "ffi/packing.h"
 
 namespace dropforge::ffi {

@@ -8,6 +8,7 @@
 #include "dropforge/error.h"
 #include "ffi/call.h"
 #include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -41,13 +42,6 @@ gemm::Groups read_groups(Call& call) {
   }
 }
 
-/// A flag, and then the gate's fields or None for each.
-std::optional<gemm::Gate> read_optional_gate(Call& call) {
-  if (call.flag("gated")) return read_gate(call);
-  call.skip_nones(4);
-  return std::nullopt;
-}
-
 /// Completes the arguments of either product, and must come after `a` and `b`.
 void read_options(Call& call, auto& args) {
   const bool dense = std::holds_alternative<Tensor>(args.a);
@@ -62,7 +56,7 @@ Any grouped_multiply(PackedArgs packed) {
                          .out = call.tensor("out"),
                          .groups = read_groups(call),
                          .bias = call.optional_tensor("bias"),
-                         .gate = read_optional_gate(call),
+                         .gate = call.optional("gate", 4, read_gate),
                          .input_weights = call.optional_tensor("input_weights"),
                          .expected_rows = call.int32("expected_rows")};
   read_options(call, args);

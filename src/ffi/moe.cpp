@@ -7,6 +7,7 @@
 #include "dropforge/moe_layer.h"
 #include "ffi/call.h"
 #include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {

@@ -117,6 +117,4 @@ gemm::Quantize read_quantize(Call& call, bool to_fp8) {
   return to_fp8 ? gemm::Quantize::kFp8Per128 : gemm::Quantize::kNone;
 }
 
-Backend read_backend(Call& call) { return call.choice<Backend>("backend", {"auto", "general"}); }
-
 }  // namespace dropforge::ffi

@@ -29,8 +29,6 @@ gemm::Quantize read_quantize(Call& call);
 /// None means FP8 for each 128 if `to_fp8`, and otherwise no rounding.
 gemm::Quantize read_quantize(Call& call, bool to_fp8);
 
-Backend read_backend(Call& call);
-
 // Whether Hopper's kernels take these weights only with FP8 activations.
 inline bool needs_fp8(const Tensor& /*b*/) { return false; }
 inline bool needs_fp8(const gemm::Quantized& b) { return b.format == gemm::Format::kFp8; }

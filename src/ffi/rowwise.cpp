@@ -5,8 +5,8 @@
 #include <variant>
 
 #include "dropforge/loss.h"
-#include "ffi/activation.h"
 #include "ffi/call.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {

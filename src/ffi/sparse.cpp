@@ -7,7 +7,7 @@
 #include "dropforge/nsa.h"
 #include "dropforge/select.h"
 #include "ffi/call.h"
-#include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -15,27 +15,20 @@ namespace {
 using tvm::ffi::Any;
 using tvm::ffi::PackedArgs;
 
-std::optional<Tensor> optional_cache(Call& call, const char* name) {
-  if (call.skip_none()) return std::nullopt;
-  return call.cache_tensor(name);
-}
-
 // A braced list is evaluated from left to right.
 sparse::Selection read_selection(Call& call) {
   return {.k = call.packable_tensor("k"),
           .indices = call.tensor("indices"),
-          .v = optional_cache(call, "v"),
-          .k_rotary = optional_cache(call, "k_rotary"),
+          .v = call.optional_cache_tensor("v"),
+          .k_rotary = call.optional_cache_tensor("k_rotary"),
           .lengths = call.optional_tensor("lengths"),
           .starts = call.optional_tensor("starts"),
           .ends = call.optional_tensor("ends"),
           .run = call.int32("run")};
 }
 
-std::optional<sparse::Selection> read_extra_keys(Call& call) {
-  if (call.flag("extra_keys")) return call.members_of("extra_keys", read_selection);
-  call.skip_nones(8);
-  return std::nullopt;
+sparse::Selection read_extra_keys(Call& call) {
+  return call.members_of("extra_keys", read_selection);
 }
 
 std::optional<sparse::Gate> read_output_gate(Call& call) {
@@ -49,7 +42,7 @@ Any sparse_attend(PackedArgs packed) {
   const sparse::Args args{.q = call.tensor("q"),
                           .q_rotary = call.optional_tensor("q_rotary"),
                           .keys = call.members_of("keys", read_selection),
-                          .extra_keys = read_extra_keys(call),
+                          .extra_keys = call.optional("extra_keys", 8, read_extra_keys),
                           .out = call.tensor("out"),
                           .lse = call.optional_tensor("lse"),
                           .max_logits = call.optional_tensor("max_logits"),
@@ -58,7 +51,7 @@ Any sparse_attend(PackedArgs packed) {
                           .out_scale = call.real("out_scale"),
                           .gate = read_output_gate(call),
                           .accumulate = call.flag("accumulate"),
-                          .lse_form = {call.flag("lse_form.base_2"), call.real("lse_form.empty")}};
+                          .lse_form = read_lse_form(call)};
   sparse::attend(args, current_stream(args.q.device));
   return nullptr;
 }
