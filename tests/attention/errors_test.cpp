@@ -1,35 +1,24 @@
 // Each refusal says what is wrong, and comes before any write.
 #include <cmath>
-#include <functional>
 #include <string>
 
 #include "attention/scene.h"
-#include "dropforge/error.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
 
 using attention::Args;
 
-struct Mistake {
-  const char* message;  ///< how it starts, after the operator's name
-  std::function<void(Args&)> commit;
-};
-
 class Refusals : public TargetTest {
  protected:
-  static void expect_refused(Cache cache, std::initializer_list<Mistake> mistakes) {
+  static void expect_refused(Cache cache, std::initializer_list<Mistake<Args>> mistakes) {
     AttentionScene scene(GetParam(), {.requests = {{3, 70}, {1, 5}}, .cache = cache});
     for (const auto& [message, commit] : mistakes) {
       Args args = scene.args();
       commit(args);
-      std::string said = "nothing";
-      try {
-        attention::attend(args, scene.workspace());
-      } catch (const ArgumentError& error) {
-        said = error.what();
-      }
-      EXPECT_TRUE(said.starts_with(std::string("attention.attend: ") + message)) << said;
+      EXPECT_TRUE(refused([&] { attention::attend(args, scene.workspace()); },
+                          "attention.attend: " + message));
     }
     EXPECT_TRUE(scene.is_untouched());
   }

@@ -1,32 +1,15 @@
 // Each refusal says what is wrong, and comes before any write.
 #include <cmath>
-#include <functional>
 #include <string>
 
 #include "dense/product.h"
-#include "dropforge/error.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
 
 using dense::Args;
 using dense::MlpArgs;
-
-template <class Arguments>
-struct Mistake {
-  std::string message;  ///< how it starts, after the operator's name
-  std::function<void(Arguments&)> commit;
-};
-
-void expect_refused(const std::string& start, const std::function<void()>& call) {
-  std::string said = "nothing";
-  try {
-    call();
-  } catch (const ArgumentError& error) {
-    said = error.what();
-  }
-  EXPECT_TRUE(said.starts_with(start)) << said << "\nis not: " << start;
-}
 
 class Refusals : public TargetTest {};
 DROPFORGE_ON_BOTH_DEVICES(Refusals);
@@ -61,7 +44,7 @@ TEST_P(Refusals, Multiply) {
   for (const Mistake<Args>& mistake : mistakes) {
     Args args = product.args();
     mistake.commit(args);
-    expect_refused("dense.multiply: " + mistake.message, [&] { dense::multiply(args); });
+    EXPECT_TRUE(refused([&] { dense::multiply(args); }, "dense.multiply: " + mistake.message));
   }
   EXPECT_TRUE(product.wrote_nothing());
 }
@@ -81,7 +64,7 @@ TEST_P(Refusals, Mlp) {
   for (const Mistake<MlpArgs>& mistake : mistakes) {
     MlpArgs args = right;
     mistake.commit(args);
-    expect_refused("dense.mlp: " + mistake.message, [&] { dense::mlp(args, {}); });
+    EXPECT_TRUE(refused([&] { dense::mlp(args, {}); }, "dense.mlp: " + mistake.message));
   }
   EXPECT_TRUE(product.wrote_nothing());
 }

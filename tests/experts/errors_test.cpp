@@ -1,33 +1,16 @@
 // Each refusal says what is wrong, and comes before any write.
 #include <cmath>
-#include <functional>
 #include <string>
 
-#include "dropforge/error.h"
 #include "experts/block.h"
 #include "experts/product.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
 
 using gemm::GroupedArgs;
 using moe::LayerArgs;
-
-template <class Args>
-struct Mistake {
-  const char* message;  ///< how it starts, after the operator's name
-  std::function<void(Args&)> commit;
-};
-
-void expect_refusal(const std::string& start, const std::function<void()>& call) {
-  std::string said = "nothing";
-  try {
-    call();
-  } catch (const ArgumentError& error) {
-    said = error.what();
-  }
-  EXPECT_EQ(said.substr(0, start.size()), start) << said;
-}
 
 class Refusals : public TargetTest {
  protected:
@@ -37,8 +20,8 @@ class Refusals : public TargetTest {
     for (const auto& [message, commit] : mistakes) {
       GroupedArgs args = product.args();
       commit(args);
-      expect_refusal(std::string("grouped.multiply: ") + message,
-                     [&] { gemm::multiply(args, product.workspace()); });
+      EXPECT_TRUE(refused([&] { gemm::multiply(args, product.workspace()); },
+                          "grouped.multiply: " + message));
     }
     EXPECT_TRUE(product.is_untouched());
   }
@@ -127,11 +110,13 @@ TEST_P(Refusals, OfALayer) {
   for (const auto& [message, commit] : mistakes) {
     LayerArgs args = block.args();
     commit(args);
-    expect_refusal(std::string("moe.layer: ") + message, [&] { moe::layer(args, scratch); });
+    EXPECT_TRUE(refused([&] { moe::layer(args, scratch); }, "moe.layer: " + message));
   }
-  expect_refusal("moe.layer: workspace: expected at least", [&] {
-    moe::layer(block.args(), {scratch.data, scratch.bytes - 1});
-  });
+  EXPECT_TRUE(refused(
+      [&] {
+        moe::layer(block.args(), {scratch.data, scratch.bytes - 1});
+      },
+      "moe.layer: workspace: expected at least"));
   EXPECT_TRUE(block.is_untouched());
 }
 

@@ -5,31 +5,22 @@
 
 #include "core/device.h"
 #include "gdn/problem.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
 
 using gdn::Args;
 
-struct Mistake {
+struct Fault {
   const char* argument;
   const char* words;  ///< that the message has
   std::function<void(Args&)> make;
 };
 
-testing::AssertionResult refused(const std::function<void()>& call, const std::string& start,
-                                 const std::string& words) {
-  try {
-    call();
-  } catch (const ArgumentError& error) {
-    const std::string message = error.what();
-    if (message.starts_with(start + ": expected ") && message.find(words) != std::string::npos) {
-      return testing::AssertionSuccess();
-    }
-    return testing::AssertionFailure()
-           << "wanted " << start << ", " << words << "; got " << message;
-  }
-  return testing::AssertionFailure() << "accepted despite " << start << ", " << words;
+testing::AssertionResult blames(const std::function<void()>& call, const std::string& start,
+                                const std::string& words) {
+  return refused(call, start + ": expected ", words);
 }
 
 class Refusals : public GdnTest {
@@ -46,20 +37,20 @@ class Refusals : public GdnTest {
             .final_state_indices = {2, 1, 0}};
   }
 
-  static void expect_refused(const Spec& spec, const std::vector<Mistake>& mistakes) {
+  static void expect_refused(const Spec& spec, const std::vector<Fault>& mistakes) {
     Problem problem(GetParam(), spec);
     problem.upload();
     const std::string op = std::string("gdn.") + spec.op() + ": ";
-    for (const Mistake& mistake : mistakes) {
+    for (const Fault& mistake : mistakes) {
       Args args = problem.args();
       mistake.make(args);
       const auto call = [&] { problem.launch(args); };
-      EXPECT_TRUE(refused(call, op + mistake.argument, mistake.words));
+      EXPECT_TRUE(blames(call, op + mistake.argument, mistake.words));
     }
     EXPECT_TRUE(problem.unchanged());
   }
 
-  static void expect_both_refuse(const std::vector<Mistake>& mistakes) {
+  static void expect_both_refuse(const std::vector<Fault>& mistakes) {
     expect_refused(full(Call::kPrefill), mistakes);
     expect_refused(full(Call::kDecode), mistakes);
   }
@@ -118,7 +109,7 @@ TEST_P(Refusals, Checkpoints) {
   const IntegerRows table(3, Integers{0, 1});
   spec.checkpoints = {table, table, PoolSpec{}};
   if (device_of(GetParam()).kind == Device::Kind::kWebGpu) {
-    EXPECT_TRUE(refused([&] { Problem(GetParam(), spec); }, "gdn.prefill: checkpoints", "WebGPU"));
+    EXPECT_TRUE(blames([&] { Problem(GetParam(), spec); }, "gdn.prefill: checkpoints", "WebGPU"));
     return;
   }
   expect_refused(
@@ -155,7 +146,7 @@ TEST_P(Refusals, DraftsAndCommits) {
   problem.upload();
   const gdn::Drafts all = problem.drafts();
   const auto verify = [&](const std::string& name, const char* words, const gdn::Drafts& drafts) {
-    return refused([&] { gdn::verify(problem.args(), drafts); }, "gdn.verify: " + name, words);
+    return blames([&] { gdn::verify(problem.args(), drafts); }, "gdn.verify: " + name, words);
   };
   const auto with = [](Tensor t, int axis, std::int64_t size) { return t.shape[axis] = size, t; };
   EXPECT_TRUE(verify("drafts.accepted", "without drafts.slots", {.accepted = all.accepted}));
@@ -176,7 +167,7 @@ TEST_P(Refusals, DraftsAndCommits) {
   const auto commit = [&](const std::string& name, const char* words, auto spoil) {
     gdn::CommitArgs a = problem.commit_args(problem.draft_accepted);
     spoil(a);
-    return refused([&] { gdn::commit(a); }, "gdn.commit: " + name, words);
+    return blames([&] { gdn::commit(a); }, "gdn.commit: " + name, words);
   };
   EXPECT_TRUE(commit("state", "[slots, HV, V, K]", [](auto& a) { a.state.rank = 3; }));
   EXPECT_TRUE(commit("accepted", "[N], got 2 axes", [&](auto& a) { a.accepted = *all.slots; }));
@@ -201,8 +192,8 @@ TEST_P(Refusals, WhatWebGpuLacks) {
   spec.call = Call::kVerify;
   expect_refused(spec, {{"the call", "CPU or CUDA", [](Args&) {}}});
   const Problem problem(GetParam(), spec);
-  EXPECT_TRUE(refused([&] { gdn::commit(problem.commit_args(problem.state_indices)); },
-                      "gdn.commit: the call", "CPU or CUDA"));
+  EXPECT_TRUE(blames([&] { gdn::commit(problem.commit_args(problem.state_indices)); },
+                     "gdn.commit: the call", "CPU or CUDA"));
 }
 
 TEST_P(Refusals, Shapes) {
@@ -324,8 +315,8 @@ TEST_P(Refusals, Workspace) {
   problem.upload();
   const Bytes memory = allocate(device_of(GetParam()), bytes + 8);
   const auto with = [&](Workspace workspace, const std::string& words) {
-    return refused([&] { gdn::prefill(problem.args(), workspace); }, "gdn.prefill: workspace",
-                   words);
+    return blames([&] { gdn::prefill(problem.args(), workspace); }, "gdn.prefill: workspace",
+                  words);
   };
   EXPECT_TRUE(with({}, "got none"));
   EXPECT_TRUE(with({memory.get(), bytes - 1}, std::to_string(bytes) + " bytes"));

@@ -1,4 +1,5 @@
 #include "layer/judge.h"
+#include "support/refusal.h"
 
 namespace dropforge::test::layer {
 namespace {
@@ -18,13 +19,7 @@ void expect_refusals(const char* op, Args (Scene::*make)() const, void (*run)(co
     s.upload();
     Args args = (s.*make)();
     commit(args);
-    try {
-      run(args);
-      ADD_FAILURE() << "accepted: " << message;
-    } catch (const ArgumentError& error) {
-      EXPECT_TRUE(std::string(error.what()).starts_with(std::string(op) + ": " + message))
-          << error.what() << "\nis not: " << message;
-    }
+    EXPECT_TRUE(refused([&] { run(args); }, std::string(op) + ": " + message));
     s.download();
     for (const Array* array : s.arrays()) EXPECT_EQ(array->memory->first_change(), std::nullopt);
   }

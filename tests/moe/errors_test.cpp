@@ -1,10 +1,9 @@
 // Each refusal says what is wrong, and comes before any write.
 #include <cmath>
-#include <functional>
 #include <string>
 
-#include "dropforge/error.h"
 #include "moe/scene.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
@@ -14,15 +13,10 @@ struct Call {
   moe::Alignment out;
 };
 
-struct Mistake {
-  const char* message;  ///< how it starts, after the operator's name
-  std::function<void(Call&)> commit;
-};
-
 class Refusals : public TargetTest {
  protected:
   static void expect_refused(const std::string& op, void (*run)(const Call&),
-                             std::initializer_list<Mistake> mistakes) {
+                             std::initializer_list<Mistake<Call>> mistakes) {
     for (const auto& [message, commit] : mistakes) {
       Scene scene(GetParam());
       Call call{{.logits = scene.add(DType::kBFloat16, {3, 8}),
@@ -33,13 +27,7 @@ class Refusals : public TargetTest {
                 scene.add_alignment(6, 8, 4)};
       call.out.expert_map = scene.add(DType::kInt32, {8});
       commit(call);
-      std::string said = "nothing";
-      try {
-        run(call);
-      } catch (const ArgumentError& error) {
-        said = error.what();
-      }
-      EXPECT_TRUE(said.starts_with(op + ": " + message)) << said << "\nis not: " << message;
+      EXPECT_TRUE(refused([&] { run(call); }, op + ": " + message));
       EXPECT_TRUE(scene.is_otherwise_untouched()) << message;
     }
   }

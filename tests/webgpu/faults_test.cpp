@@ -6,6 +6,7 @@
 #include <string>
 #include <thread>
 
+#include "support/refusal.h"
 #include "webgpu/guest.h"
 
 namespace dropforge::test {
@@ -17,15 +18,7 @@ const Spec kStep{.call = Call::kDecode, .lengths = {1, 1}};
 
 template <typename Error>
 testing::AssertionResult throws(const std::function<void()>& call, const std::string& words) {
-  try {
-    call();
-  } catch (const Error& error) {
-    if (std::string(error.what()).find(words) != std::string::npos) {
-      return testing::AssertionSuccess();
-    }
-    return testing::AssertionFailure() << "wanted " << words << "; got " << error.what();
-  }
-  return testing::AssertionFailure() << "accepted despite " << words;
+  return refused<Error>(call, "", words);
 }
 
 /// A function of wgpu-native that the library has no use for.

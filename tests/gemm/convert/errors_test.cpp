@@ -4,8 +4,8 @@
 #include <functional>
 #include <string>
 
-#include "dropforge/error.h"
 #include "gemm/convert/placed.h"
+#include "support/refusal.h"
 
 namespace dropforge::test::convert {
 namespace {
@@ -33,16 +33,6 @@ struct Fault {
   Layout layout = Layout::kRowMajor;
 };
 
-void expect_refusal(const std::string& start, const std::function<void()>& call) {
-  try {
-    call();
-    ADD_FAILURE() << "accepted: " << start;
-  } catch (const ArgumentError& error) {
-    EXPECT_TRUE(std::string(error.what()).starts_with(start))
-        << error.what() << "\nis not: " << start;
-  }
-}
-
 class Refusals : public TargetTest {
  protected:
   [[nodiscard]] static Device device() { return device_of(GetParam()); }
@@ -59,7 +49,7 @@ class Refusals : public TargetTest {
                 .rule = spec.format == Format::kMxfp4 ? Rule::kEven : Rule::kFree,
                 .packed = weights.packed};
       commit(call);
-      expect_refusal(op + ": " + message, [&] { run(call); });
+      EXPECT_TRUE(refused([&] { run(call); }, op + ": " + message));
       dense.expect_untouched();
       matrix.expect_untouched();
       expect_as_on_host(weights.memory, "packed bytes");
@@ -197,13 +187,13 @@ TEST_P(Refusals, PackNamesTheFirstWeightThatFloat16CannotHold) {
   up.scales[(600 + 17) * 2 + 1] = 141;
   up.codes[(600 + 17) * 64 + 40] = 5;  // 3 * 2^14 fits
   up.codes[(600 + 17) * 64 + 51] = 14;
-  expect_refusal(
-      "gemm.pack: up: expected values that float16 holds exactly, for float16 activations, got "
-      "-4 * 2^14 at [1, 17, 51]",
+  EXPECT_TRUE(refused(
       [&] {
         const PackedWeights refused({Placed(device(), gate).quantized(),
                                      Placed(device(), up).quantized(), DType::kFloat16});
-      });
+      },
+      "gemm.pack: up: expected values that float16 holds exactly, for float16 activations, got "
+      "-4 * 2^14 at [1, 17, 51]"));
 }
 
 TEST_P(Refusals, Unpack) {
@@ -250,8 +240,8 @@ TEST_P(Refusals, UnpackDoesNotMergeAPairsTensorScales) {
   };
   const PackedWeights pair({half(2).quantized(), half(3).quantized()});
   const Placed both(device(), Spec{.format = Format::kNvfp4, .rows = 2, .tensor_scales = {0}});
-  expect_refusal("gemm.unpack: up: expected a matrix for the odd rows",
-                 [&] { gemm::unpack(pair.packed, both.quantized()); });
+  EXPECT_TRUE(refused([&] { gemm::unpack(pair.packed, both.quantized()); },
+                      "gemm.unpack: up: expected a matrix for the odd rows"));
   both.expect_untouched();
 }
 
@@ -263,11 +253,11 @@ TEST_P(Refusals, UnpackDoesNotRoundAScaleToAPowerOfTwo) {
     model.scales = {std::bit_cast<std::uint32_t>(scale)};
     const PackedWeights weights({Placed(device(), model).quantized()});
     const Placed narrow(device(), Spec{.format = Format::kFp8, .float_scales = false});
-    expect_refusal(
+    EXPECT_TRUE(refused(
+        [&] { gemm::unpack(weights.packed, narrow.quantized()); },
         std::string(
             "gemm.unpack: weights.scales: expected dtype float32, as E8M0 cannot hold the scale ") +
-            text + ",",
-        [&] { gemm::unpack(weights.packed, narrow.quantized()); });
+            text + ","));
     narrow.expect_untouched();
     const Placed wide(device(), model.spec);
     gemm::unpack(weights.packed, wide.quantized());

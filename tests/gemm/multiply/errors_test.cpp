@@ -1,8 +1,8 @@
 // A call that is refused says why, and writes nothing.
 #include <string>
 
-#include "dropforge/error.h"
 #include "gemm/multiply/product.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
@@ -11,7 +11,7 @@ using gemm::Args;
 using gemm::Packed;
 using gemm::Quantized;
 
-struct Mistake {
+struct Fault {
   const char* argument;
   const char* words;  ///< that the message has
   void (*make)(Args&);
@@ -26,24 +26,18 @@ class Refusals : public MultiplyTest {
  protected:
   static void expect_refused(Product& product, const Args& args, Workspace workspace,
                              const std::string& argument, const char* words) {
-    try {
-      gemm::multiply(args, workspace);
-      ADD_FAILURE() << "accepted despite " << argument << ", " << words;
-    } catch (const ArgumentError& error) {
-      const std::string message = error.what();
-      EXPECT_TRUE(message.starts_with("gemm.multiply: " + argument + ": expected ")) << message;
-      EXPECT_NE(message.find(words), std::string::npos) << message << "; wanted " << words;
-    }
+    EXPECT_TRUE(refused([&] { gemm::multiply(args, workspace); },
+                        "gemm.multiply: " + argument + ": expected ", words));
     EXPECT_TRUE(product.is_untouched());
   }
 
   /// M is 5, N is 144 and K is 256.
-  static void expect_refused(const char* pair, std::initializer_list<Mistake> mistakes,
+  static void expect_refused(const char* pair, std::initializer_list<Fault> mistakes,
                              std::optional<int> batch = {}) {
     Spec spec = pair_named(pair).with({.batch = batch});
     spec.bias = DType::kFloat32;
     Product product(GetParam(), spec);
-    for (const Mistake& mistake : mistakes) {
+    for (const Fault& mistake : mistakes) {
       Args args = product.args();
       mistake.make(args);
       expect_refused(product, args, product.workspace(), mistake.argument, mistake.words);

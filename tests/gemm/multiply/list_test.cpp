@@ -1,8 +1,8 @@
 // Lists of products whose shapes all differ.
 #include <deque>
 
-#include "dropforge/error.h"
 #include "gemm/multiply/product.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
@@ -23,12 +23,7 @@ class List : public TargetTest {
   }
 
   [[nodiscard]] std::string refusal(std::size_t bytes) const {
-    try {
-      gemm::multiply(list, {memory->on_device(), bytes});
-    } catch (const ArgumentError& error) {
-      return error.what();
-    }
-    return "none";
+    return test::refusal([&] { gemm::multiply(list, {memory->on_device(), bytes}); });
   }
 
   std::deque<Product> products;
