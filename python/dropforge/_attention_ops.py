@@ -57,14 +57,14 @@ def _merge_list(
 
 merge = _native.python_operator(
     "attention_merge",
-    [
-        "Tensor(a!) out",
-        "Tensor(b!)? lse",
-        "Tensor? sinks",
-        "bool base_2",
-        "float empty",
-        "Tensor[] partials",
-    ],
+    {
+        "out": "Tensor(a!)",
+        "lse": "Tensor(b!)?",
+        "sinks": "Tensor?",
+        "base_2": "bool",
+        "empty": "float",
+        "partials": "Tensor[]",
+    },
     _merge_list,
 )
 

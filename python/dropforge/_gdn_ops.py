@@ -36,36 +36,36 @@ _ARGS = {
     "backend": "str",
 }
 _JOURNAL = {
-    "journal_decay": "Tensor(d!)?",
-    "journal_k": "Tensor(e!)?",
-    "journal_u": "Tensor(f!)?",
-    "journal_counts": "Tensor?",
-    "journal_rows": "Tensor?",
-    "journal_log_decay": "bool",
+    "journal.decay": "Tensor(d!)?",
+    "journal.k": "Tensor(e!)?",
+    "journal.u": "Tensor(f!)?",
+    "journal.counts": "Tensor?",
+    "journal.rows": "Tensor?",
+    "journal.log_decay": "bool",
 }
 _CHECKPOINTS = {
-    "checkpoints_positions": "Tensor?",
-    "checkpoints_slots": "Tensor?",
-    "checkpoints_pool": "Tensor(g!)?",
+    "checkpoints.positions": "Tensor?",
+    "checkpoints.slots": "Tensor?",
+    "checkpoints.pool": "Tensor(g!)?",
 }
 _DECODE = {**_ARGS, **_JOURNAL}
 _PREFILL = {**_ARGS, "workspace": "Tensor(c!)?", **_JOURNAL, **_CHECKPOINTS}
 _VERIFY = {
     **_DECODE,
     "state": "Tensor(c!)?",
-    "drafts_slots": "Tensor?",
-    "drafts_accepted": "Tensor?",
-    "drafts_states": "Tensor(g!)?",
-    "drafts_rows": "Tensor?",
-    "drafts_parents": "Tensor?",
+    "drafts.slots": "Tensor?",
+    "drafts.accepted": "Tensor?",
+    "drafts.states": "Tensor(g!)?",
+    "drafts.rows": "Tensor?",
+    "drafts.parents": "Tensor?",
 }
 _COMMIT = {
-    "journal_decay": "Tensor",
-    "journal_k": "Tensor",
-    "journal_u": "Tensor",
-    "journal_counts": "Tensor?",
-    "journal_rows": "Tensor?",
-    "journal_log_decay": "bool",
+    "journal.decay": "Tensor",
+    "journal.k": "Tensor",
+    "journal.u": "Tensor",
+    "journal.counts": "Tensor?",
+    "journal.rows": "Tensor?",
+    "journal.log_decay": "bool",
     "accepted": "Tensor",
     "state": "Tensor(a!)",
     "state_indices": "Tensor?",
@@ -76,27 +76,62 @@ _COMMIT = {
     "null_slot": "int",
     "backend": "str",
 }
+_CONV = {
+    "conv.weight": "Tensor",
+    "conv.state": "Tensor(h!)?",
+    "conv.bias": "Tensor?",
+    "conv.activation": "str",
+    "conv.windows": "Tensor(i!)?",
+    "conv.checkpoint_pool": "Tensor(j!)?",
+}
+_NORM = {"norm.z": "Tensor", "norm.weight": "Tensor", "norm.eps": "float", "norm.activation": "str"}
+_DRAFTS = {
+    "drafts": "bool",
+    **{key: kind for key, kind in _VERIFY.items() if key.startswith("drafts.")},
+    "drafts.states": "Tensor(k!)?",
+}
+
+_CAUSAL_CONV = {
+    "x": "Tensor",
+    "out": "Tensor(a!)",
+    **_CONV,
+    "offsets": "Tensor?",
+    "state_indices": "Tensor?",
+    "has_initial_state": "Tensor?",
+    "final_state_indices": "Tensor?",
+    "update_state": "bool",
+    "null_slot": "int",
+    **_CHECKPOINTS,
+    **_DRAFTS,
+}
+_GATED_RMS_NORM = {"x": "Tensor", **_NORM, "out": "Tensor(a!)"}
+_LAYER = {
+    **_DECODE,
+    "state": "Tensor(l!)",
+    **_CHECKPOINTS,
+    **_CONV,
+    "norm": "bool",
+    **{key: f"{kind}?" for key, kind in _NORM.items()},
+    "decodes": "SymInt",
+    **_DRAFTS,
+    "workspace": "Tensor(c!)?",
+}
 
 
-def _parameters(types: dict[str, str]) -> list[str]:
-    return [f"{kind} {key}" for key, kind in types.items()]
-
-
-def _through_pytorch(
-    name: str, types: dict[str, str], export: Callable[..., None]
-) -> Callable[..., None]:
-    """Registers an export, and returns a stand-in for it that PyTorch can trace.
+def _reading_state(symbol: str, name: str, types: dict[str, str]) -> _native.Operator:
+    """As `_native.operator`, for one that may leave `state` as it is.
 
     A schema cannot say that `state` is written only sometimes. So the operator has no
     `update_state` and only reads `state`; an update in place names the pool as `final_state` too,
     and checkpoints name it as their pool.
     """
     names = tuple(types)
-    absent = dict.fromkeys(names) | {"journal_log_decay": False}
+    export = _native.load(symbol, name, names)
+    absent = dict.fromkeys(names) | {"journal.log_decay": False}
     flag = names.index("update_state")
     operator = _native.register(
-        name,
-        _parameters({key: kind for key, kind in types.items() if key != "update_state"}),
+        symbol,
+        {key: kind for key, kind in types.items() if key != "update_state"},
         lambda *values: export(*values[:flag], False, *values[flag:]),
     )
 
@@ -106,21 +141,38 @@ def _through_pytorch(
             args["final_state"] = args["state"]
             if args["final_state_indices"] is None:
                 args["final_state_indices"] = args["state_indices"]
-        if args.get("checkpoints_slots") is not None and args["checkpoints_pool"] is None:
-            args["checkpoints_pool"] = args["state"]
+        if args.get("checkpoints.slots") is not None and args["checkpoints.pool"] is None:
+            args["checkpoints.pool"] = args["state"]
         operator(*args.values())
+
+    return export, call
+
+
+def _measure(symbol: str, name: str, types: dict[str, str]) -> Callable[[dict[str, Any]], int]:
+    """An export that sizes a workspace, as a function of a wrapper's arguments by name."""
+    export = _native.load(symbol, name, [*types])
+
+    def call(given: dict[str, Any]) -> int:
+        fields: dict[str, object] = {"journal.log_decay": False, **given}
+        for owner in ("journal", "checkpoints", "conv", "norm", "drafts"):
+            struct = given.get(owner)
+            fields[owner] = struct is not None
+            if struct is not None:
+                fields |= {f"{owner}.{field}": x for field, x in struct._asdict().items()}
+        size: int = export(*map(fields.get, types))
+        return size
 
     return call
 
 
-prefill_workspace_bytes = _native.load(
-    "gdn_prefill_workspace_bytes", "gdn.prefill", [*_DECODE, *_CHECKPOINTS]
+prefill = _reading_state("gdn_prefill", "gdn.prefill", _PREFILL)
+decode = _reading_state("gdn_decode", "gdn.decode", _DECODE)
+verify = _native.operator("gdn_verify", "gdn.verify", _VERIFY)
+commit = _native.operator("gdn_commit", "gdn.commit", _COMMIT)
+causal_conv = _native.operator("gdn_causal_conv", "gdn.causal_conv", _CAUSAL_CONV)
+gated_rms_norm = _native.operator("gdn_gated_rms_norm", "gdn.gated_rms_norm", _GATED_RMS_NORM)
+layer = _native.operator("gdn_layer", "gdn.layer", _LAYER)
+prefill_workspace_bytes = _measure(
+    "gdn_prefill_workspace_bytes", "gdn.prefill", _DECODE | _CHECKPOINTS
 )
-prefill = _native.load("gdn_prefill", "gdn.prefill", [*_PREFILL])
-decode = _native.load("gdn_decode", "gdn.decode", [*_DECODE])
-verify = _native.load("gdn_verify", "gdn.verify", [*_VERIFY])
-commit = _native.load("gdn_commit", "gdn.commit", [*_COMMIT])
-traced_prefill = _through_pytorch("gdn_prefill", _PREFILL, prefill)
-traced_decode = _through_pytorch("gdn_decode", _DECODE, decode)
-traced_verify = _native.register("gdn_verify", _parameters(_VERIFY), verify)
-traced_commit = _native.register("gdn_commit", _parameters(_COMMIT), commit)
+layer_workspace_bytes = _measure("gdn_layer_workspace_bytes", "gdn.layer", _LAYER)

@@ -67,22 +67,16 @@ def _lower_storage_offsets() -> None:
     lowerings[torch.ops.aten.sym_storage_offset.default] = offset
 
 
-def register(name: str, parameters: Sequence[str], kernel: Callable[..., None]) -> Any:
-    """Defines torch.ops.dropforge.<name>, which writes its results to its arguments."""
-    _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ()")  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"dropforge::{name}", _fake, lib=_LIBRARY)
-    return getattr(torch.ops.dropforge, name).default
+def register(symbol: str, types: dict[str, str], kernel: Callable[..., None]) -> Any:
+    """Defines torch.ops.dropforge.<symbol>, which writes its results to its arguments.
 
-
-def is_traced(out: Tensor) -> bool:
-    """Whether PyTorch must see a call. If not, the call skips the slow dispatcher."""
-    return (
-        is_compiling()
-        or type(out) is not Tensor
-        or _len_torch_dispatch_stack() > 0
-        or _is_tracing()
-    )
+    `types` has the kernel's parameters in order, with their types in PyTorch's schemas.
+    """
+    parameters = ", ".join(f"{kind} {key.replace('.', '_')}" for key, kind in types.items())
+    _LIBRARY.define(f"{symbol}({parameters}) -> ()")  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(symbol, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"dropforge::{symbol}", _fake, lib=_LIBRARY)
+    return getattr(torch.ops.dropforge, symbol).default
 
 
 # An export and PyTorch's stand-in for it. `route` chooses.
@@ -90,17 +84,23 @@ Operator = tuple[Callable[..., None], Callable[..., None]]
 
 
 def operator(symbol: str, name: str, types: dict[str, str]) -> Operator:
-    """`types` has the export's parameters in order, with their types in PyTorch's schemas."""
-    export = load(symbol, name, [*types])
-    parameters = [f"{kind} {key.replace('.', '_')}" for key, kind in types.items()]
-    return export, register(symbol, parameters, export)
+    return python_operator(symbol, types, load(symbol, name, [*types]))
 
 
-def python_operator(name: str, parameters: Sequence[str], kernel: Callable[..., None]) -> Operator:
+def python_operator(symbol: str, types: dict[str, str], kernel: Callable[..., None]) -> Operator:
     """For Python that torch.compile must run as it is on every call."""
-    return kernel, register(name, parameters, kernel)
+    return kernel, register(symbol, types, kernel)
 
 
 def route(out: Tensor) -> int:
-    """An index into an Operator. Under torch.compile 2.11 a bool is not one."""
-    return 1 if is_traced(out) else 0
+    """An index into an Operator: 1 if PyTorch must see the call, or 0 to skip its slow dispatcher.
+
+    Under torch.compile 2.11 a bool is not an index.
+    """
+    if is_compiling() or type(out) is not Tensor or _len_torch_dispatch_stack() or _is_tracing():
+        return 1
+    return 0
+
+
+def is_traced(out: Tensor) -> bool:
+    return route(out) == 1

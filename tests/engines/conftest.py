@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import replay
-from dropforge import gdn_layer
+from dropforge import gdn
 from dropforge.engines import _plugin, _tuned
 from interpreter import interpreting
 
@@ -32,8 +32,8 @@ def _seed():
 
 @pytest.fixture
 def calls(monkeypatch):
-    recorder = replay.Recorder(gdn_layer.layer)
-    monkeypatch.setattr(gdn_layer, "layer", recorder)
+    recorder = replay.Recorder(gdn.layer)
+    monkeypatch.setattr(gdn, "layer", recorder)
     return recorder.calls
 
 

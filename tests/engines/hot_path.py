@@ -5,7 +5,7 @@ from unittest import mock
 
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from dropforge import gdn_layer
+from dropforge import gdn
 
 
 class _Watch(TorchDispatchMode):
@@ -22,7 +22,7 @@ class _Watch(TorchDispatchMode):
 @contextmanager
 def watching(owner, method):
     """Lists all but views that a method asks of PyTorch, with "layer" for each call of ours."""
-    work, original, layer = [], getattr(owner, method), gdn_layer.layer
+    work, original, layer = [], getattr(owner, method), gdn.layer
 
     def watched(*args, **kwargs):
         with _Watch(work):
@@ -35,6 +35,6 @@ def watching(owner, method):
 
     with (
         mock.patch.object(owner, method, watched),
-        mock.patch.object(gdn_layer, "layer", unwatched),
+        mock.patch.object(gdn, "layer", unwatched),
     ):
         yield work

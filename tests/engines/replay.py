@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dropforge import gdn
-from dropforge.gdn_layer import layer
+from dropforge.gdn import layer
 
 PAGE = 256
 BOUND = 8e-3 + 3e-3  # of the tensor cores and of the CPU's rounded result, each against fp64

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from dropforge import gdn_layer
+from dropforge import gdn
 from reference import assert_output, assert_states, offsets_of
 
 
@@ -59,10 +59,10 @@ def test_shards_equal_the_whole(device, name, stage):
             return torch.cat([heads(part, axis) for part in x.split(widths, axis)], axis)
 
         history, state = channels(histories, 1), heads(states, 1)
-        out = gdn_layer.layer(
+        out = gdn.layer(
             channels(qkv, -1),
-            gdn_layer.Conv(channels(weight, 0), history),
-            gdn_layer.Norm(heads(z, -2), norm_weight),
+            gdn.Conv(channels(weight, 0), history),
+            gdn.Norm(heads(z, -2), norm_weight),
             state=state,
             g=heads(a, len(tokens)),
             beta=heads(b, -1),

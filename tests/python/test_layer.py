@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import conv1d, rms_norm, silu
 
 from dropforge import gdn
-from dropforge.gdn_layer import (
+from dropforge.gdn import (
     Conv,
     Norm,
     causal_conv,

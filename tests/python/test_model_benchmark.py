@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dropforge import gdn_layer
+from dropforge import gdn
 
 SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "model.py"
 TINY = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 4}
@@ -58,8 +58,8 @@ def test_saves_a_figure_for_each_variant_and_case(tmp_path, script, weights):
 
 
 def test_wrong_logits_fail_it(script, monkeypatch, capsys):
-    layer = gdn_layer.layer
-    monkeypatch.setattr(gdn_layer, "layer", lambda *a, **k: 0.5 * layer(*a, **k))
+    layer = gdn.layer
+    monkeypatch.setattr(gdn, "layer", lambda *a, **k: 0.5 * layer(*a, **k))
     assert script["run"]("--model=dense") == 1
     assert "times stock's in ['prefill', 'decode']" in capsys.readouterr().err
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from dropforge import gdn, gdn_layer
+from dropforge import gdn
 from reference import FP32_BOUND, TENSOR_CORE_BOUND, assert_within
 from scheduler import (
     BUDGET,
@@ -75,10 +75,10 @@ class Model:
 
     def __call__(self, tokens, histories, states, windows=None, **args):
         qkv, z, a, b, _ = self.projections[tokens].split(self.widths, dim=-1)
-        return gdn_layer.layer(
+        return gdn.layer(
             qkv,
-            gdn_layer.Conv(self.weight, histories, windows=windows),
-            gdn_layer.Norm(z.unflatten(-1, (HEADS, -1)), self.norm_weight),
+            gdn.Conv(self.weight, histories, windows=windows),
+            gdn.Norm(z.unflatten(-1, (HEADS, -1)), self.norm_weight),
             state=states,
             g=a,
             beta=b,

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from dropforge import gdn_layer
+from dropforge import gdn
 from dropforge.engines import transformers as fused
 from reference import assert_within, offsets_of
 
@@ -62,8 +62,8 @@ def _plain_inference(monkeypatch, bare):
 @pytest.fixture
 def calls(monkeypatch):
     """Grows with each call of the fused layer."""
-    seen, layer = [], gdn_layer.layer
-    monkeypatch.setattr(gdn_layer, "layer", lambda *a, **k: seen.append(None) or layer(*a, **k))
+    seen, layer = [], gdn.layer
+    monkeypatch.setattr(gdn, "layer", lambda *a, **k: seen.append(None) or layer(*a, **k))
     return seen
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dropforge import attention, dense, gdn_layer, moe, rowwise
+from dropforge import attention, dense, gdn, moe, rowwise
 from dropforge.engines import transformers as fused
 from reference import assert_within
 from test_transformers import (
@@ -89,10 +89,10 @@ def test_a_decode_step_leaves_pytorch_only_the_head(device, family, feed_forward
         monkeypatch.setattr(owner, name, lambda *a, **k: seen.update([label]) or function(*a, **k))
 
     watch(nn.functional, "linear"), watch(dense, "multiply"), watch(moe, "layer")
-    watch(rowwise, "rms_norm"), watch(gdn_layer, "layer")
+    watch(rowwise, "rms_norm"), watch(gdn, "layer")
     watch(attention, "attend"), watch(attention, "rope_and_append")
     model(tokens[:, -1:], past_key_values=cache)
-    mixers = {"gdn_layer.layer": 2, "attention.attend": 1, "attention.rope_and_append": 1}
+    mixers = {"gdn.layer": 2, "attention.attend": 1, "attention.rope_and_append": 1}
     assert seen == {"functional.linear": 1, "rowwise.rms_norm": 9} | mixers | feed_forward
 
 

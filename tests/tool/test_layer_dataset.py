@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dropforge.gdn_layer import Conv, Norm, causal_conv, gated_rms_norm, layer
+from dropforge.gdn import Conv, Norm, causal_conv, gated_rms_norm, layer
 
 DATASET = Path(__file__).parents[2] / "dataset"
 SEARCH = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])

@@ -192,11 +192,20 @@ def _run_by_fp4(
 
 _by_fp4 = _native.python_operator(
     "deep_gemm_by_fp4",
-    [
-        *("Tensor a", "Tensor a_scales", "Tensor b", "Tensor b_scales", "Tensor(a!) d"),
-        *("str layout", "Tensor index", "SymInt expected_rows"),
-        *("int a_rows", "int a_columns", "int b_rows", "int b_columns"),
-    ],
+    {
+        "a": "Tensor",
+        "a_scales": "Tensor",
+        "b": "Tensor",
+        "b_scales": "Tensor",
+        "d": "Tensor(a!)",
+        "layout": "str",
+        "index": "Tensor",
+        "expected_rows": "SymInt",
+        "a_rows": "int",
+        "a_columns": "int",
+        "b_rows": "int",
+        "b_columns": "int",
+    },
     _run_by_fp4,
 )
 

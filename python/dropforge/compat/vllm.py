@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dropforge import _native, _slow_banks, gdn, gdn_layer, moe
+from dropforge import _native, _slow_banks, gdn, moe
 from dropforge.compat import _packed
 from dropforge.compat._options import refuse
 from dropforge.gemm import Quantize, Quantized
@@ -155,9 +155,9 @@ def causal_conv1d_fn(
     refuse(pad_slot_id=pad_slot_id >= 0 and pad_slot_id != null_block_id)
     if has_initial_state is None:
         has_initial_state = x.new_zeros(len(query_start_loc) - 1, dtype=torch.bool)
-    return gdn_layer.causal_conv(
+    return gdn.causal_conv(
         x.T,
-        gdn_layer.Conv(weight, conv_states, bias, _activation(activation)),
+        gdn.Conv(weight, conv_states, bias, _activation(activation)),
         out=torch.empty_like(x).T,
         offsets=query_start_loc,
         state_indices=cache_indices,
@@ -195,9 +195,9 @@ def causal_conv1d_update(
         count = len(conv_state_indices)
         source, target, query_start_loc = x, out, query_start_loc[: count + 1]
     accepted = None if num_accepted_tokens is None else num_accepted_tokens[:count]
-    gdn_layer.causal_conv(
+    gdn.causal_conv(
         source,
-        gdn_layer.Conv(weight, conv_state, bias, _activation(activation)),
+        gdn.Conv(weight, conv_state, bias, _activation(activation)),
         out=target,
         offsets=query_start_loc,
         state_indices=conv_state_indices,
@@ -207,7 +207,7 @@ def causal_conv1d_update(
     return out
 
 
-def _activation(name: bool | str | None) -> gdn_layer.Activation:
+def _activation(name: bool | str | None) -> gdn.Activation:
     if name not in (None, False, True, "silu", "swish"):
         raise ValueError(f"activation: expected None, 'silu' or 'swish', got {name!r}")
     return "silu" if name else "none"
@@ -417,18 +417,24 @@ def _run_mxfp4_experts(
 
 _mxfp4_experts = _native.python_operator(
     "vllm_mxfp4_experts",
-    [
-        *("Tensor x", "Tensor w1", "Tensor w1_scale", "Tensor? w1_bias"),
-        *("Tensor w2", "Tensor w2_scale", "Tensor? w2_bias"),
-        *(
-            "str order",
-            "float alpha",
-            "float? limit",
-            "float offset",
-            "Tensor weights",
-            "Tensor ids",
-        ),
-        *("Tensor? expert_map", "int all_experts", "bool weigh_inputs", "Tensor(a!) out"),
-    ],
+    {
+        "x": "Tensor",
+        "w1": "Tensor",
+        "w1_scale": "Tensor",
+        "w1_bias": "Tensor?",
+        "w2": "Tensor",
+        "w2_scale": "Tensor",
+        "w2_bias": "Tensor?",
+        "order": "str",
+        "alpha": "float",
+        "limit": "float?",
+        "offset": "float",
+        "weights": "Tensor",
+        "ids": "Tensor",
+        "expert_map": "Tensor?",
+        "all_experts": "int",
+        "weigh_inputs": "bool",
+        "out": "Tensor(a!)",
+    },
     _run_mxfp4_experts,
 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from dropforge import gdn, gdn_layer
+from dropforge import gdn
 from dropforge.engines._transformers_modules import (
     NEEDS_GRADIENTS,
     QWENS,
@@ -104,10 +104,10 @@ def forward(
         state = qkv.new_zeros(state_shape, dtype=torch.float32)
 
     conv, norm = layer.conv1d, layer.norm
-    out = gdn_layer.layer(
+    out = gdn.layer(
         qkv,
-        gdn_layer.Conv(conv.weight.squeeze(1), history, conv.bias),
-        gdn_layer.Norm(z, norm.weight, norm.variance_epsilon),
+        gdn.Conv(conv.weight.squeeze(1), history, conv.bias),
+        gdn.Norm(z, norm.weight, norm.variance_epsilon),
         state=state.mT,
         g=a,
         beta=b,

@@ -1,4 +1,4 @@
-"""SGLang's Gated DeltaNet backend, with the convolution and recurrence done by `gdn_layer.layer`.
+"""SGLang's Gated DeltaNet backend, with the convolution and recurrence done by `gdn.layer`.
 
 SGLang still plans each batch, and copies the states that it accepts or caches after a decode.
 """
@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_exec, get_flags, get_memory, get_spec
 from sglang.srt.utils import is_cpu
 from torch import Tensor
 
-from dropforge import gdn, gdn_layer
+from dropforge import gdn
 from dropforge.engines import _tuned
 
 _PADDING_SLOT = 0  # of eager batches; those of graphs name -1
@@ -191,10 +191,10 @@ class DropforgeGDNBackend(GDNAttnBackend):
         windows: Tensor | None = None,
         **sequences: Any,
     ) -> Tensor:
-        activation: gdn_layer.Activation = "silu" if layer.activation else "none"
-        return gdn_layer.layer(
+        activation: gdn.Activation = "silu" if layer.activation else "none"
+        return gdn.layer(
             qkv,
-            gdn_layer.Conv(layer.conv_weights, pools.conv[0], layer.bias, activation, windows),
+            gdn.Conv(layer.conv_weights, pools.conv[0], layer.bias, activation, windows),
             state=pools.temporal,
             g=a,
             beta=b,

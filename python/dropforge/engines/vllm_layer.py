@@ -1,4 +1,4 @@
-"""vLLM's Qwen Gated DeltaNet layer, with all between its projections done by `gdn_layer.layer`."""
+"""vLLM's Qwen Gated DeltaNet layer, with all between its projections done by `gdn.layer`."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-from dropforge import gdn, gdn_layer
+from dropforge import gdn
 from dropforge.engines import _tuned
 from dropforge.engines.vllm import VLLM
 
@@ -104,14 +104,14 @@ class DropforgeGatedDeltaNet(QwenGatedDeltaNetAttention):
     ) -> Tensor:
         histories, states = self.kv_cache
         conv, norm = self.conv1d, self.norm
-        return gdn_layer.layer(
+        return gdn.layer(
             qkv,
-            gdn_layer.Conv(
+            gdn.Conv(
                 conv.weight[:, 0],
                 histories if is_conv_state_dim_first() else histories.mT,
                 conv.bias,
             ),
-            None if z is None else gdn_layer.Norm(z, norm.weight, norm.eps, norm.activation),
+            None if z is None else gdn.Norm(z, norm.weight, norm.eps, norm.activation),
             state=states,
             out=out,
             g=a,
