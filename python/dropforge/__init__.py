@@ -1,9 +1,11 @@
 """Inference kernels for hybrid language models."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 __all__ = [
+    "Activation",
+    "Backend",
     "attention",
     "dense",
     "experts",
@@ -17,6 +19,10 @@ __all__ = [
     "sparse",
     "weights",
 ]
+
+Activation = Literal["silu", "relu", "relu_squared", "gelu", "gelu_tanh"]
+# "general" keeps to the GPU kernels that need nothing of Hopper.
+Backend = Literal["auto", "general"]
 
 if TYPE_CHECKING:
     from dropforge import (

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import _attention_ops, _native
-from dropforge.gemm import Backend
+from dropforge import Backend, _attention_ops, _native
 
 __all__ = [
     "CAUSAL",

@@ -8,9 +8,7 @@ gradients. A wrong argument raises ValueError before anything is written.
 import torch
 from torch import Tensor
 
-from dropforge import _dense_ops, _native
-from dropforge.gemm import Backend
-from dropforge.rowwise import Activation
+from dropforge import Activation, Backend, _dense_ops, _native
 
 __all__ = ["mlp", "multiply"]
 

@@ -12,8 +12,8 @@ from dropforge.gemm import Quantize, Quantized
 
 __all__ = ["load"]
 
-Matrix = Quantized | Tensor
-_M = TypeVar("_M", bound=Matrix)
+_Matrix = Quantized | Tensor
+_M = TypeVar("_M", bound=_Matrix)
 
 # What follows the prefix: the names of two banks, or an expert's id and its gate, up and down.
 _BANKS = ("gate_up_proj", "down_proj"), ("mlp1_weight", "mlp2_weight")
@@ -96,7 +96,7 @@ def _count(names: Sequence[str], stem: str) -> int:
     raise ValueError(f"expected {expected}, got {', '.join(sorted(names)[:12]) or 'none'}")
 
 
-def _find(tensors: Mapping[str, Tensor], prefix: str) -> tuple[Matrix, Tensor | None]:
+def _find(tensors: Mapping[str, Tensor], prefix: str) -> tuple[_Matrix, Tensor | None]:
     """A matrix or bank that need not be quantised, and its bias."""
     bare = prefix in tensors
     name = prefix if bare else f"{prefix}.weight"
@@ -148,7 +148,7 @@ def _from_banks(
             raise ValueError(f"ids: expected ids from 0 to {len(x) - 1}, got {ids}")
         return _stack([(first, x[i]) for i in ids], device)
 
-    def select_bank(bank: Matrix) -> Matrix:
+    def select_bank(bank: _Matrix) -> _Matrix:
         if isinstance(bank, Tensor):
             return select(bank)
         scale = bank.tensor_scale
@@ -175,7 +175,7 @@ def _from_projections(
             owned[owner][name] = tensors[name]
     numbered = any(name.startswith(f"{owners[0]}.w1.") for name in owned[owners[0]])
 
-    matrices: list[list[tuple[str, Matrix]]] = []
+    matrices: list[list[tuple[str, _Matrix]]] = []
     biases: list[list[tuple[str, Tensor]]] = []
     for projection in _PROJECTIONS[numbered]:
         prefixes = [f"{owner}.{projection}" for owner in owners]
@@ -190,7 +190,7 @@ def _from_projections(
     # DeepSeek-V3's own converter writes these names too, but for FP8 with float32 scales.
     narrow = isinstance(first, Quantized) and (first.format != "fp8" or first.scales.dtype in _E8M0)
     gate = gate or (_DEEPSEEK_V4 if narrow and f"{owners[0]}.w1.scale" in tensors else _SWIGLU)
-    gate_up: Matrix | gemm.Packed
+    gate_up: _Matrix | gemm.Packed
     if isinstance(first, Quantized) and first.format != "fp8":
         _check_alike([matrices[0][0], matrices[1][0]])
         gate = gate._replace(order="interleaved")
@@ -215,7 +215,7 @@ def _in_pairs(gates: list[tuple[str, _M]], ups: list[tuple[str, _M]]) -> list[tu
     return [each for pair in zip(gates, ups, strict=True) for each in pair]
 
 
-def _join_pairs(bank: Matrix) -> Matrix:
+def _join_pairs(bank: _Matrix) -> _Matrix:
     """[2 E, R, K] as [E, 2 R, K]."""
 
     def join(x: Tensor) -> Tensor:
@@ -232,7 +232,7 @@ def _describe(x: object) -> str:
     return f"{x.dtype} {[*x.shape]}" if isinstance(x, Tensor) else str(x)
 
 
-def _check_alike(named: Sequence[tuple[str, Matrix]]) -> None:
+def _check_alike(named: Sequence[tuple[str, _Matrix]]) -> None:
     expected = _describe(named[0][1])
     for name, x in named:
         if (got := _describe(x)) != expected:

@@ -18,11 +18,10 @@ from typing import Any, Literal, NamedTuple, ParamSpec
 import torch
 from torch import Tensor
 
-from dropforge import _gdn_ops, _native
+from dropforge import Backend, _gdn_ops, _native
 
 __all__ = [
     "Activation",
-    "Backend",
     "BetaForm",
     "Checkpoints",
     "Conv",
@@ -44,7 +43,6 @@ __all__ = [
 
 DecayForm = Literal["log", "linear", "raw", "bounded"]
 BetaForm = Literal["linear", "sigmoid", "twice_sigmoid"]
-Backend = Literal["auto", "general"]
 UpdateRule = Literal["delta", "additive"]
 Activation = Literal["none", "silu", "sigmoid"]
 

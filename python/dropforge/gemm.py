@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import _gemm_ops, _native
+from dropforge import Backend, _gemm_ops, _native
 
 __all__ = [
-    "Backend",
     "Format",
     "Layout",
     "Packed",
@@ -38,7 +37,6 @@ Format = Literal["mxfp4", "nvfp4", "fp8"]
 Layout = Literal["row_major", "swizzled_scales", "aiter"]
 Rule = Literal["free", "floor", "even", "ceil"]
 Quantize = Literal["none", "mxfp4", "fp8_per_token", "fp8_per_128"]
-Backend = Literal["auto", "general"]
 
 
 class Quantized(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import _grouped_ops, _native, _operands
-from dropforge.gemm import Backend, Packed, Quantize, Quantized
+from dropforge import Backend, _grouped_ops, _native, _operands
+from dropforge.gemm import Packed, Quantize, Quantized
 
 __all__ = [
     "Bank",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import _moe_ops, _native, _operands, _slow_banks, gemm
-from dropforge.gemm import Backend, Packed, Quantize, Quantized
+from dropforge import Backend, _moe_ops, _native, _operands, _slow_banks, gemm
+from dropforge.gemm import Packed, Quantize, Quantized
 from dropforge.grouped import Bank, Gate, Order
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "Blocks",
     "Experts",
     "Gate",
-    "Order",
     "Router",
     "Routing",
     "Score",

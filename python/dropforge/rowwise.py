@@ -9,11 +9,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import _native, _rowwise_ops
+from dropforge import Activation, _native, _rowwise_ops
 
-__all__ = ["Projection", "activate", "cross_entropy", "rms_norm"]
+__all__ = ["Projection", "Reduction", "activate", "cross_entropy", "rms_norm"]
 
-Activation = Literal["silu", "relu", "relu_squared", "gelu", "gelu_tanh"]
 Reduction = Literal["none", "sum", "mean"]
 
 

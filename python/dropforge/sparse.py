@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import _native, _sparse_ops
+from dropforge import Backend, _native, _sparse_ops
 from dropforge.attention import LseForm
-from dropforge.gemm import Backend
 
 __all__ = [
     "Indexer",

@@ -7,7 +7,7 @@ from sglang.srt.layers.attention.linear import gdn_backend
 from transformers import LlamaConfig
 
 import sglang_host
-from dropforge.engines import _plugin, sglang_backend
+from dropforge.engines import _plugin, _sglang_backend
 from hot_path import watching
 from sglang_host import ForwardMode, GDNAttnBackend
 
@@ -132,12 +132,12 @@ trees = st.integers(1, 64).flatmap(
 @settings(derandomize=True, deadline=None, database=None)
 def test_links_become_parents(tree):
     children, siblings = torch.tensor([sglang_host.links_of(tree)]).unbind(1)
-    assert sglang_backend.parents_of(children, siblings)[0, 1:].tolist() == [*tree[1:]]
+    assert _sglang_backend.parents_of(children, siblings)[0, 1:].tolist() == [*tree[1:]]
 
 
 def test_one_line_says_that_it_runs(start, log):
     server = start()
-    assert type(server.create_backend(GDNAttnBackend)) is sglang_backend.DropforgeGDNBackend
+    assert type(server.create_backend(GDNAttnBackend)) is _sglang_backend.DropforgeGDNBackend
     assert log == [("INFO", "Dropforge runs the Gated DeltaNet layers")]
 
 

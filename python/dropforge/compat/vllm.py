@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dropforge import _native, _slow_banks, gdn, moe
+from dropforge import _native, _slow_banks, gdn, grouped, moe
 from dropforge.compat import _packed
 from dropforge.compat._options import refuse
 from dropforge.gemm import Quantize, Quantized
@@ -382,7 +382,7 @@ def _run_mxfp4_experts(
     w2: Tensor,
     w2_scale: Tensor,
     w2_bias: Tensor | None,
-    order: moe.Order,
+    order: grouped.Order,
     alpha: float,
     limit: float | None,
     offset: float,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dropforge import dense, rowwise
+from dropforge import Activation, dense, rowwise
 from dropforge.engines._transformers_modules import (
     GPT_OSS,
     NEEDS_GRADIENTS,
@@ -25,7 +25,7 @@ _MLPS = {f"{family}MLP" for family in QWENS}
 _NORMS = {f"{family}RMSNorm": ("eps", 1.0) for family in QWENS} | {
     f"{GPT_OSS}RMSNorm": ("variance_epsilon", 0.0)
 }
-_ACTIVATIONS: dict[str, rowwise.Activation] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "torch.nn.modules.activation.SiLU": "silu",
     "torch.nn.modules.activation.ReLU": "relu",
     "transformers.activations.SiLUActivation": "silu",

@@ -5,6 +5,8 @@ from typing import Any
 
 from dropforge.engines._plugin import Engine
 
+__all__ = ["register"]
+
 SGLANG = Engine("SGLang", "1.0.1")
 
 
@@ -21,7 +23,7 @@ def register() -> None:
 
 def _create_backend(create: Callable[[Any, type], Any], runner: Any, kind: type) -> Any:
     """Runs only in the processes that hold a model, so only they import the kernels."""
-    from dropforge.engines.sglang_backend import DropforgeGDNBackend, obstacle
+    from dropforge.engines._sglang_backend import DropforgeGDNBackend, obstacle
 
     return create(runner, DropforgeGDNBackend if SGLANG.accepts(obstacle(runner, kind)) else kind)
 

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from dropforge import dense
+from dropforge import Activation, dense
 from dropforge.compat._options import pick, refuse
-from dropforge.rowwise import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

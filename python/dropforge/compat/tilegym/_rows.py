@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from dropforge import rowwise
+from dropforge import Activation, rowwise
 from dropforge.compat._halves import halves
 from dropforge.compat._options import pick, refuse
 
-_GELUS: dict[str, rowwise.Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
+_GELUS: dict[str, Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
 _REDUCTIONS: dict[str, rowwise.Reduction] = {"mean": "mean", "sum": "sum"}
 
 
