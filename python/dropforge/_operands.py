@@ -36,14 +36,11 @@ def fields(x: Tensor | Quantized | Packed) -> tuple[object, ...]:
     return "dense", None, x, None, None, None, None, None, None
 
 
-def leader(operator: str, name: str, x: object, axes: int) -> Tensor:
-    """The tensor that has an input's rows."""
+def leader(operator: str, name: str, x: Tensor | Quantized, axes: int) -> Tensor:
+    """The tensor that has an input's rows, from which an output gets its shape."""
     tensor = x.codes if isinstance(x, Quantized) else x
-    if not isinstance(tensor, Tensor):
-        got = type(tensor).__name__
-        raise ValueError(f"{operator}: {name}: expected a tensor or Quantized, got {got}")
     if tensor.dim() != axes:
-        raise ValueError(f"{operator}: {name}: expected {axes} axes, got {[*tensor.shape]}")
+        raise ValueError(f"{operator}: {name}: expected {axes} axes, got shape {[*tensor.shape]}")
     return tensor
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import Backend, _attention_ops, _native
+from dropforge import Backend, _attention_ops, _errors, _native
 
 __all__ = [
     "CAUSAL",
@@ -133,38 +133,42 @@ def attend(
         lse: A float32 output, with q's axes but the last.
         max_sms: Hopper's kernels keep to this many SMs; 0 means all.
     """
-    if out is None:
-        out = _new_output(q, v)
-    q_rotary, k_rotary = (None, None) if rotary is None else rotary
-    left, right = window
-    base_2, empty = lse_form
-    _attention_ops.attend[_native.route(out)](
-        q,
-        k,
-        v,
-        out,
-        lse,
-        *_layout(keys),
-        q_offsets,
-        q_lengths,
-        k_lengths,
-        new_keys,
-        max_q_length,
-        q_rotary,
-        k_rotary,
-        scale,
-        left,
-        right,
-        softcap,
-        sinks,
-        k_scales,
-        v_scales,
-        out_scale,
-        base_2,
-        empty,
-        max_sms,
-        backend,
-    )
+    try:
+        if out is None:
+            out = _new_output(q, v)
+        q_rotary, k_rotary = (None, None) if rotary is None else rotary
+        left, right = window
+        base_2, empty = lse_form
+        _attention_ops.attend[_native.route(out)](
+            q,
+            k,
+            v,
+            out,
+            lse,
+            *_layout(keys),
+            q_offsets,
+            q_lengths,
+            k_lengths,
+            new_keys,
+            max_q_length,
+            q_rotary,
+            k_rotary,
+            scale,
+            left,
+            right,
+            softcap,
+            sinks,
+            k_scales,
+            v_scales,
+            out_scale,
+            base_2,
+            empty,
+            max_sms,
+            backend,
+        )
+    except Exception:
+        _errors.blame(attend)
+        raise
     return out
 
 
@@ -184,12 +188,16 @@ def merge(
         out, lse: Outputs, which may be a partial's own.
         lse_form: The partials have its base too.
     """
-    if not partials:
-        raise ValueError("attention.merge: partials: expected at least one, got none")
-    if out is None:
-        out = torch.empty_like(partials[0][0], memory_format=torch.contiguous_format)
-    tensors = [x for part, part_lse in partials for x in (part, part_lse)]
-    _attention_ops.merge[_native.route(out)](out, lse, sinks, *lse_form, tensors)
+    try:
+        if not partials:
+            raise ValueError("attention.merge: partials: expected at least one, got none")
+        if out is None:
+            out = torch.empty_like(partials[0][0], memory_format=torch.contiguous_format)
+        tensors = [x for part, part_lse in partials for x in (part, part_lse)]
+        _attention_ops.merge[_native.route(out)](out, lse, sinks, *lse_form, tensors)
+    except Exception:
+        _errors.blame(merge)
+        raise
     return out
 
 
@@ -213,21 +221,25 @@ def rope_and_append(
         q_out, k_out: Where the turned q and k go. Each may be its input. The cache gets k's values
             after they are rounded to k's dtype, so it holds what separate steps would store.
     """
-    leader = k if q is None else q
-    if leader is None:
-        raise ValueError("attention.rope_and_append: k: expected a tensor, as there is no q")
-    _attention_ops.rope_and_append[_native.route(leader)](
-        q,
-        k,
-        v,
-        q_out,
-        k_out,
-        positions,
-        rotation is not None,
-        *((None,) * 3 if rotation is None else rotation),
-        cache is not None,
-        *((None,) * 6 if cache is None else cache),
-    )
+    try:
+        leader = k if q is None else q
+        if leader is None:
+            raise ValueError("attention.rope_and_append: k: expected a tensor, as there is no q")
+        _attention_ops.rope_and_append[_native.route(leader)](
+            q,
+            k,
+            v,
+            q_out,
+            k_out,
+            positions,
+            rotation is not None,
+            *((None,) * 3 if rotation is None else rotation),
+            cache is not None,
+            *((None,) * 6 if cache is None else cache),
+        )
+    except Exception:
+        _errors.blame(rope_and_append)
+        raise
 
 
 def _new_output(q: Tensor, v: Tensor) -> Tensor:
@@ -236,16 +248,13 @@ def _new_output(q: Tensor, v: Tensor) -> Tensor:
     return torch.empty_like(q, memory_format=torch.contiguous_format)  # in half the time
 
 
-def _layout(keys: object) -> tuple[str, Tensor | None, Tensor | None, Tensor | None]:
+def _layout(
+    keys: Ragged | PageTable | PageLists | None,
+) -> tuple[str, Tensor | None, Tensor | None, Tensor | None]:
     if keys is None:
         return "batched", None, None, None
     if isinstance(keys, PageTable):
         return "page_table", keys.pages, None, None
     if isinstance(keys, Ragged):
         return "ragged", keys.offsets, None, None
-    if isinstance(keys, PageLists):
-        return "page_lists", keys.offsets, keys.pages, keys.last_page_lengths
-    raise ValueError(
-        "attention.attend: keys: expected Ragged, PageTable, PageLists or None, "
-        f"got {type(keys).__name__}"
-    )
+    return "page_lists", keys.offsets, keys.pages, keys.last_page_lengths

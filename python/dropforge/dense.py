@@ -8,7 +8,8 @@ gradients. A wrong argument raises ValueError before anything is written.
 import torch
 from torch import Tensor
 
-from dropforge import Activation, Backend, _dense_ops, _native
+from dropforge import Activation, Backend, _dense_ops, _errors, _native
+from dropforge._operands import leader
 
 __all__ = ["mlp", "multiply"]
 
@@ -41,17 +42,26 @@ def multiply(
         max_sms: The most SMs that the call may occupy, or 0 for all. No bit depends on it.
         backend: "general" keeps to the GPU kernel that needs nothing of Hopper.
     """
-    if gate is None and activation != "silu":
-        raise ValueError(f"dense.multiply: gate: expected a tensor for {activation!r}, got None")
-    if out is None:
-        if beta != 0:
-            raise ValueError(f"dense.multiply: out: expected a tensor, as beta is {beta}, got None")
-        shape = _rows("dense.multiply", "a", a), _rows("dense.multiply", "b", b)
-        own = torch.bfloat16 if a.dtype == torch.float8_e4m3fn else a.dtype
-        out = a.new_empty(*shape, dtype=dtype or own)
-    _dense_ops.multiply[_native.route(out)](
-        a, b, out, bias, alpha, beta, gate, activation, max_sms, backend
-    )
+    try:
+        if gate is None and activation != "silu":
+            raise ValueError(
+                f"dense.multiply: gate: expected a tensor for {activation!r}, got None"
+            )
+        if out is None:
+            if beta != 0:
+                raise ValueError(
+                    f"dense.multiply: out: expected a tensor, as beta is {beta}, got None"
+                )
+            rows = leader("dense.multiply", "a", a, 2).shape[0]
+            columns = leader("dense.multiply", "b", b, 2).shape[0]
+            own = torch.bfloat16 if a.dtype == torch.float8_e4m3fn else a.dtype
+            out = a.new_empty(rows, columns, dtype=dtype or own)
+        _dense_ops.multiply[_native.route(out)](
+            a, b, out, bias, alpha, beta, gate, activation, max_sms, backend
+        )
+    except Exception:
+        _errors.blame(multiply)
+        raise
     return out
 
 
@@ -76,15 +86,13 @@ def mlp(
         out: [M, N], of any floating dtype.
         max_sms, backend: As for `multiply`.
     """
-    if out is None:
-        shape = _rows("dense.mlp", "x", x), _rows("dense.mlp", "down", down)
-        out = x.new_empty(*shape)
-    _dense_ops.mlp[_native.route(out)](x, gate, up, down, out, activation, max_sms, backend)
+    try:
+        if out is None:
+            rows = leader("dense.mlp", "x", x, 2).shape[0]
+            columns = leader("dense.mlp", "down", down, 2).shape[0]
+            out = x.new_empty(rows, columns)
+        _dense_ops.mlp[_native.route(out)](x, gate, up, down, out, activation, max_sms, backend)
+    except Exception:
+        _errors.blame(mlp)
+        raise
     return out
-
-
-def _rows(operator: str, name: str, x: object) -> int:
-    if not isinstance(x, Tensor) or x.dim() != 2:
-        got = [*x.shape] if isinstance(x, Tensor) else type(x).__name__
-        raise ValueError(f"{operator}: {name}: expected a matrix, got {got}")
-    return x.shape[0]

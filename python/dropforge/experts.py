@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import gemm, moe, weights
+from dropforge import _errors, gemm, moe, weights
 from dropforge.gemm import Quantize, Quantized
 
 __all__ = ["load"]
@@ -25,6 +25,7 @@ _DEEPSEEK_V4 = moe.Gate("gate_first", limit=10.0)
 _E8M0 = torch.float8_e8m0fnu, torch.uint8
 
 
+@_errors.blaming
 def load(
     tensors: Mapping[str, Tensor],
     prefix: str,

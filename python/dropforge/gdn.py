@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple, ParamSpec
 import torch
 from torch import Tensor
 
-from dropforge import Backend, _gdn_ops, _native
+from dropforge import Backend, _errors, _gdn_ops, _native
 
 __all__ = [
     "Activation",
@@ -223,19 +223,23 @@ def prefill(
             the call needs comes from PyTorch's allocator.
         backend: "general" keeps to the CUDA kernels that need nothing of Hopper.
     """
-    if out is None:
-        out = _new_output("gdn.prefill", v, qkv, state)
-    args: tuple[object, ...] = (
-        q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
-        state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
-        update_state, null_slot, batch_invariant, backend, workspace,
-    )  # fmt: skip
-    if journal is not None or checkpoints is not None:
-        decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
-        positions, slots, pool = _NO_CHECKPOINTS if checkpoints is None else checkpoints
-        args = (*args, decays, keys, updates, counts, rows, logs, positions, slots, pool)
-    _gdn_ops.prefill[_native.route(out)](*args)
+    try:
+        if out is None:
+            out = _new_output("gdn.prefill", v, qkv, state)
+        args: tuple[object, ...] = (
+            q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
+            state, state_indices, has_initial_state, final_state, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend, workspace,
+        )  # fmt: skip
+        if journal is not None or checkpoints is not None:
+            decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
+            positions, slots, pool = _NO_CHECKPOINTS if checkpoints is None else checkpoints
+            args = (*args, decays, keys, updates, counts, rows, logs, positions, slots, pool)
+        _gdn_ops.prefill[_native.route(out)](*args)
+    except Exception:
+        _errors.blame(prefill)
+        raise
     return out
 
 
@@ -272,18 +276,22 @@ def decode(
 
     The arguments are those of `prefill`, with `tokens` being [N] or [N, 1].
     """
-    if out is None:
-        out = _new_output("gdn.decode", v, qkv, state)
-    args: tuple[object, ...] = (
-        q, k, v, qkv, out, g, beta, a_log, dt_bias, None,
-        state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
-        update_state, null_slot, batch_invariant, backend,
-    )  # fmt: skip
-    if journal is not None:
-        decays, keys, updates, counts, rows, logs = journal
-        args = (*args, decays, keys, updates, counts, rows, logs)
-    _gdn_ops.decode[_native.route(out)](*args)
+    try:
+        if out is None:
+            out = _new_output("gdn.decode", v, qkv, state)
+        args: tuple[object, ...] = (
+            q, k, v, qkv, out, g, beta, a_log, dt_bias, None,
+            state, state_indices, has_initial_state, final_state, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend,
+        )  # fmt: skip
+        if journal is not None:
+            decays, keys, updates, counts, rows, logs = journal
+            args = (*args, decays, keys, updates, counts, rows, logs)
+        _gdn_ops.decode[_native.route(out)](*args)
+    except Exception:
+        _errors.blame(decode)
+        raise
     return out
 
 
@@ -324,16 +332,20 @@ def verify(
     final one: to leave the pool as it was, for `drafts.states` or a journal, pass
     `update_state=False`.
     """
-    if out is None:
-        out = _new_output("gdn.verify", v, qkv, state)
-    _gdn_ops.verify[_native.route(out)](
-        q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
-        state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
-        update_state, null_slot, batch_invariant, backend,
-        *(_NO_JOURNAL if journal is None else journal),
-        *(_NO_DRAFTS if drafts is None else drafts),
-    )  # fmt: skip
+    try:
+        if out is None:
+            out = _new_output("gdn.verify", v, qkv, state)
+        _gdn_ops.verify[_native.route(out)](
+            q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
+            state, state_indices, has_initial_state, final_state, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend,
+            *(_NO_JOURNAL if journal is None else journal),
+            *(_NO_DRAFTS if drafts is None else drafts),
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(verify)
+        raise
     return out
 
 
@@ -360,10 +372,14 @@ def commit(
         state: As `verify` found it. It and the other arguments are as in `prefill`.
         parents: As in `Drafts`: only the accepted token's ancestors are replayed.
     """
-    _gdn_ops.commit[_native.route(state)](
-        *journal, accepted, state, state_indices, has_initial_state, final_state,
-        final_state_indices, parents, null_slot, backend,
-    )  # fmt: skip
+    try:
+        _gdn_ops.commit[_native.route(state)](
+            *journal, accepted, state, state_indices, has_initial_state, final_state,
+            final_state_indices, parents, null_slot, backend,
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(commit)
+        raise
 
 
 def causal_conv(
@@ -394,13 +410,17 @@ def causal_conv(
             there is none there. It leaves the last W - 2 of that, and then its own inputs, in
             W - 2 + S columns.
     """
-    if out is None:
-        out = _like("gdn.causal_conv", x)
-    _gdn_ops.causal_conv[_native.route(out)](
-        x, out, *conv, offsets, state_indices, has_initial_state, final_state_indices,
-        update_state, null_slot, *(_NO_CHECKPOINTS if checkpoints is None else checkpoints),
-        drafts is not None, *(_NO_DRAFTS if drafts is None else drafts),
-    )  # fmt: skip
+    try:
+        if out is None:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        _gdn_ops.causal_conv[_native.route(out)](
+            x, out, *conv, offsets, state_indices, has_initial_state, final_state_indices,
+            update_state, null_slot, *(_NO_CHECKPOINTS if checkpoints is None else checkpoints),
+            drafts is not None, *(_NO_DRAFTS if drafts is None else drafts),
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(causal_conv)
+        raise
     return out
 
 
@@ -412,9 +432,13 @@ def gated_rms_norm(x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tenso
             axis is contiguous.
         out: Like x, by default a new tensor. It may be x itself.
     """
-    if out is None:
-        out = _like("gdn.gated_rms_norm", x)
-    _gdn_ops.gated_rms_norm[_native.route(out)](x, *norm, out)
+    try:
+        if out is None:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        _gdn_ops.gated_rms_norm[_native.route(out)](x, *norm, out)
+    except Exception:
+        _errors.blame(gated_rms_norm)
+        raise
     return out
 
 
@@ -465,18 +489,22 @@ def layer(
         workspace: A uint8 vector of at least `layer_workspace_bytes` bytes. Without it, what the
             call needs comes from PyTorch's allocator.
     """
-    if out is None:
-        out = _new_output("gdn.layer", None, qkv, state)
-    _gdn_ops.layer[_native.route(out)](
-        None, None, None, qkv, out, g, beta, a_log, dt_bias, offsets,
-        state, state_indices, has_initial_state, None, final_state_indices,
-        decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
-        update_state, null_slot, batch_invariant, backend,
-        *(_NO_JOURNAL if journal is None else journal),
-        *(_NO_CHECKPOINTS if checkpoints is None else checkpoints), *conv,
-        norm is not None, *(_NO_NORM if norm is None else norm), decodes,
-        drafts is not None, *(_NO_DRAFTS if drafts is None else drafts), workspace,
-    )  # fmt: skip
+    try:
+        if out is None:
+            out = _new_output("gdn.layer", None, qkv, state)
+        _gdn_ops.layer[_native.route(out)](
+            None, None, None, qkv, out, g, beta, a_log, dt_bias, offsets,
+            state, state_indices, has_initial_state, None, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend,
+            *(_NO_JOURNAL if journal is None else journal),
+            *(_NO_CHECKPOINTS if checkpoints is None else checkpoints), *conv,
+            norm is not None, *(_NO_NORM if norm is None else norm), decodes,
+            drafts is not None, *(_NO_DRAFTS if drafts is None else drafts), workspace,
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(layer)
+        raise
     return out
 
 
@@ -487,40 +515,40 @@ def _typed_like(_: Callable[_P, Any]) -> Callable[[Callable[..., int]], Callable
 @_typed_like(prefill)
 def prefill_workspace_bytes(*args: Any, **kwargs: Any) -> int:
     """The workspace that `prefill` needs for these arguments, whatever the tensors contain."""
-    return _gdn_ops.prefill_workspace_bytes(_bind(prefill, args, kwargs))
+    return _measure(prefill, _gdn_ops.prefill_workspace_bytes, args, kwargs)
 
 
 @_typed_like(layer)
 def layer_workspace_bytes(*args: Any, **kwargs: Any) -> int:
     """The workspace that `layer` needs for these arguments, whatever the tensors contain."""
-    return _gdn_ops.layer_workspace_bytes(_bind(layer, args, kwargs))
+    return _measure(layer, _gdn_ops.layer_workspace_bytes, args, kwargs)
 
 
-def _bind(function: Callable[..., Tensor], args: Any, kwargs: Any) -> dict[str, Any]:
+def _measure(
+    function: Callable[..., Tensor], size: Callable[..., int], args: Any, kwargs: Any
+) -> int:
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments
-    if given["out"] is None:
-        operator = f"gdn.{function.__name__}"
-        given["out"] = _new_output(operator, given.get("v"), given["qkv"], given["state"])
-    return given
-
-
-def _like(operator: str, x: Tensor) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise ValueError(f"{operator}: x: expected a tensor, got {type(x).__name__}")
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+    try:
+        if given["out"] is None:
+            operator = f"gdn.{function.__name__}"
+            given["out"] = _new_output(operator, given.get("v"), given["qkv"], given["state"])
+        return size(given)
+    except Exception:
+        _errors.check_types(function, given)
+        raise
 
 
 def _new_output(
     operator: str, v: Tensor | None, qkv: Tensor | None, state: Tensor | None
 ) -> Tensor:
-    if isinstance(v, Tensor):
+    if v is not None:
         return torch.empty_like(v, memory_format=torch.contiguous_format)
-    if not isinstance(qkv, Tensor):
-        raise ValueError(f"{operator}: v: expected a tensor, or else qkv, got {type(v).__name__}")
-    if not isinstance(state, Tensor):
-        raise ValueError(f"{operator}: state: expected one with qkv, got {type(state).__name__}")
+    if qkv is None:
+        raise ValueError(f"{operator}: v: expected a tensor, or else qkv, got None")
+    if state is None:
+        raise ValueError(f"{operator}: state: expected one with qkv, got None")
     # A plain tuple is quicker to slice than a torch.Size, and loose sizes are quicker to parse.
     shape = tuple(qkv.shape)[:-1] + tuple(state.shape)[1:3]
     return qkv.new_empty(*shape) if shape else qkv.new_empty(())

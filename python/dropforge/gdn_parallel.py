@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dropforge import gdn
+from dropforge import _errors, gdn
 
 __all__ = ["prefill"]
 
@@ -34,6 +34,7 @@ _OPTIONS = frozenset(
 )
 
 
+@_errors.blaming
 def prefill(
     q: Tensor,
     k: Tensor,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import Backend, _gemm_ops, _native
+from dropforge import Backend, _errors, _gemm_ops, _native
 
 __all__ = [
     "Format",
@@ -158,18 +158,22 @@ def quantize(
         tensor_scale, divides: For NVFP4, as in `Quantized`. By default each matrix gets the scale
             that divides: 2688 over its largest magnitude.
     """
-    shape = _shape("gemm.quantize", "x", x)
-    route = _native.route(x)
-    if format == "nvfp4" and tensor_scale is None:
-        tensor_scale, divides = x.new_empty(shape[:-2], dtype=torch.float32), True
-        _gemm_ops.choose_tensor_scale[route](x, tensor_scale)
-    if format != "fp8" and shape[-1] % 2:
-        raise ValueError(
-            f"gemm.quantize: x: expected a K that cuts no scale block, got {shape[-1]}"
-        )
-    codes, scales = _allocate(x, format, shape, layout, block)
-    out = Quantized(format, codes, scales, layout, tensor_scale, divides, *block)
-    _gemm_ops.quantize[route](x, *out, rule or ("even" if format == "mxfp4" else "free"))
+    try:
+        shape = _shape("gemm.quantize", "x", x)
+        route = _native.route(x)
+        if format == "nvfp4" and tensor_scale is None:
+            tensor_scale, divides = x.new_empty(shape[:-2], dtype=torch.float32), True
+            _gemm_ops.choose_tensor_scale[route](x, tensor_scale)
+        if format != "fp8" and shape[-1] % 2:
+            raise ValueError(
+                f"gemm.quantize: x: expected a K that cuts no scale block, got {shape[-1]}"
+            )
+        codes, scales = _allocate(x, format, shape, layout, block)
+        out = Quantized(format, codes, scales, layout, tensor_scale, divides, *block)
+        _gemm_ops.quantize[route](x, *out, rule or ("even" if format == "mxfp4" else "free"))
+    except Exception:
+        _errors.blame(quantize)
+        raise
     return out
 
 
@@ -177,13 +181,18 @@ def dequantize(
     x: Quantized, *, out: Tensor | None = None, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
     """Rounds each value to `dtype`, or to that of `out`, which may have any strides."""
-    _check_quantized("gemm.dequantize", "x", x)
-    if out is None:
-        out = x.codes.new_empty(x.shape, dtype=dtype)
-    _gemm_ops.dequantize[_native.route(out)](*x, out)
+    try:
+        if out is None:
+            _shape("gemm.dequantize", "x.codes", x.codes)
+            out = x.codes.new_empty(x.shape, dtype=dtype)
+        _gemm_ops.dequantize[_native.route(out)](*x, out)
+    except Exception:
+        _errors.blame(dequantize)
+        raise
     return out
 
 
+@_errors.blaming
 def pack(
     weights: Quantized, up: Quantized | None = None, *, activations: torch.dtype = torch.bfloat16
 ) -> Packed:
@@ -194,14 +203,12 @@ def pack(
         activations: bfloat16 or float16, which give the same bytes, though float16 refuses weights
             that it cannot hold exactly; or float8_e4m3fn, which NVFP4 does not take.
     """
-    _check_quantized("gemm.pack", "weights", weights)
-    if up is not None:
-        _check_quantized("gemm.pack", "up", up)
-    args = *weights, *(up or [None]), str(activations).removeprefix("torch.")
+    args = *weights, *([None] if up is None else up), str(activations).removeprefix("torch.")
     data = weights.codes.new_empty(_gemm_ops.packed_bytes(*args), dtype=torch.uint8)
     return Packed(data, Packing.parse(_gemm_ops.pack(*args, data)))
 
 
+@_errors.blaming
 def unpack(
     packed: Packed, *, layout: Layout = "row_major", scale_dtype: torch.dtype | None = None
 ) -> Quantized:
@@ -216,6 +223,7 @@ def unpack(
     return weights
 
 
+@_errors.blaming
 def unpack_pair(
     packed: Packed, *, layout: Layout = "row_major", scale_dtype: torch.dtype | None = None
 ) -> tuple[Quantized, Quantized]:
@@ -250,36 +258,31 @@ def multiply(
         dtype: Of a new `out`. By default that of `a`, or bfloat16 if `a` is Quantized.
         backend: "general" keeps to the GPU kernels that need nothing of Hopper.
     """
-    if out is None:
-        out = _new_output(a, b, gated, dtype)
-    route = _native.route(out)
-    if isinstance(a, Quantized):
-        left: Sequence[object] = a
-        by_packed, by_quantized = _gemm_ops.multiply[1]
-    else:
-        left = (a,)
-        by_packed, by_quantized = _gemm_ops.multiply[0]
-    if isinstance(b, Packed):
-        by_packed[route](*left, b.bytes, b.packing.text, out, bias, gated, quantize, backend)
-    else:
-        _check_quantized("gemm.multiply", "b", b, "Packed or Quantized")
-        by_quantized[route](*left, *b, out, bias, gated, quantize, backend)
+    try:
+        if out is None:
+            out = _new_output(a, b, gated, dtype)
+        route = _native.route(out)
+        if isinstance(a, Quantized):
+            left: Sequence[object] = a
+            by_packed, by_quantized = _gemm_ops.multiply[1]
+        else:
+            left = (a,)
+            by_packed, by_quantized = _gemm_ops.multiply[0]
+        if isinstance(b, Packed):
+            by_packed[route](*left, b.bytes, b.packing.text, out, bias, gated, quantize, backend)
+        else:
+            by_quantized[route](*left, *b, out, bias, gated, quantize, backend)
+    except Exception:
+        _errors.blame(multiply)
+        raise
     return out
 
 
-def _shape(operator: str, name: str, x: object) -> torch.Size:
-    if not isinstance(x, Tensor):
-        raise ValueError(f"{operator}: {name}: expected a tensor, got {type(x).__name__}")
+def _shape(operator: str, name: str, x: Tensor) -> torch.Size:
     shape = x.shape
     if not 2 <= len(shape) <= 3:
         raise ValueError(f"{operator}: {name}: expected 2 axes, or 3 for a batch, got {len(shape)}")
     return shape
-
-
-def _check_quantized(operator: str, name: str, x: object, expected: str = "Quantized") -> None:
-    if not isinstance(x, Quantized):
-        raise ValueError(f"{operator}: {name}: expected {expected}, got {type(x).__name__}")
-    _shape(operator, f"{name}.codes", x.codes)
 
 
 def _new_output(
@@ -291,7 +294,7 @@ def _new_output(
         name = "a"
     *leading, _ = _shape("gemm.multiply", name, a)
     if not isinstance(b, Packed):
-        _check_quantized("gemm.multiply", "b", b, "Packed or Quantized")
+        _shape("gemm.multiply", "b.codes", b.codes)
     columns = b.shape[-2] // 2 if gated else b.shape[-2]
     # Sizes given one by one are parsed faster than a tuple.
     return a.new_empty(*leading, columns, dtype=dtype)
@@ -328,8 +331,6 @@ def _allocate(
 def _room_for(
     packed: Packed, parts: int, layout: Layout, scale_dtype: torch.dtype | None
 ) -> Quantized:
-    if not isinstance(packed, Packed):
-        raise ValueError(f"gemm.unpack: packed: expected Packed, got {type(packed).__name__}")
     data, (_, format, (*batch, rows, columns), block, divides) = packed
     shape = *batch, rows // parts, columns
     codes, scales = _allocate(data, format, shape, layout, block, scale_dtype)

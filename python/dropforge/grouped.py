@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import Backend, _grouped_ops, _native, _operands
+from dropforge import Backend, _errors, _grouped_ops, _native, _operands
 from dropforge.gemm import Packed, Quantize, Quantized
 
 __all__ = [
@@ -134,16 +134,18 @@ def multiply(
             spread over all E.
         out, dtype, backend: As in `gemm.multiply`. A new `out` is not zeroed.
     """
-    layout = _layout_fields(groups)
-    if gate is not None and not isinstance(gate, Gate):
-        raise ValueError(f"grouped.multiply: gate: expected a Gate, got {type(gate).__name__}")
-    if out is None:
-        out = _new_output(a, b, groups, gate is not None, dtype)
-    _grouped_ops.multiply[_native.route(out)](
-        *_operands.fields(a), *_operands.fields(b), out, *layout, bias, gate is not None,
-        *((None, None, None, None) if gate is None else gate), input_weights, expected_rows,
-        quantize, backend,
-    )  # fmt: skip
+    try:
+        layout = _layout_fields(groups)
+        if out is None:
+            out = _new_output(a, b, groups, gate is not None, dtype)
+        _grouped_ops.multiply[_native.route(out)](
+            *_operands.fields(a), *_operands.fields(b), out, *layout, bias, gate is not None,
+            *((None, None, None, None) if gate is None else gate), input_weights, expected_rows,
+            quantize, backend,
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(multiply)
+        raise
     return out
 
 
@@ -162,30 +164,34 @@ def multiply_list(
 
     `quantize` has the default that it has in `multiply`.
     """
-    name = "gemm.multiply"
-    for key, given in (("b", b), ("bias", bias), ("out", out)):
-        if given is not None and len(given) != len(a):
-            raise ValueError(f"{name}: {key}: expected {len(a)} elements, got {len(given)}")
-    results: list[Tensor] = []
-    arguments: list[object] = []
-    for i, x in enumerate(a):
-        if out is None:
-            like = _operands.leader(name, f"a[{i}]", x, 2)
-            columns = _columns(name, f"b[{i}]", b[i], gated)
-            y = like.new_empty(like.shape[0], columns, dtype=_operands.result_dtype(x, dtype))
-        else:
-            y = out[i]
-        results.append(y)
-        product = (
-            *_operands.fields(x), *_operands.fields(b[i]), y, None if bias is None else bias[i],
-            gated, quantize, backend,
-        )  # fmt: skip
-        if _native.is_traced(y):
-            _grouped_ops.multiply_list[1](*product)
-        else:
-            arguments += product
-    if arguments:
-        _grouped_ops.multiply_list[0](*arguments)
+    try:
+        name = "grouped.multiply_list"
+        for key, given in (("b", b), ("bias", bias), ("out", out)):
+            if given is not None and len(given) != len(a):
+                raise ValueError(f"{name}: {key}: expected {len(a)} elements, got {len(given)}")
+        results: list[Tensor] = []
+        arguments: list[object] = []
+        for i, x in enumerate(a):
+            if out is None:
+                like = _operands.leader(name, f"a[{i}]", x, 2)
+                columns = _columns(name, f"b[{i}]", b[i], gated)
+                y = like.new_empty(like.shape[0], columns, dtype=_operands.result_dtype(x, dtype))
+            else:
+                y = out[i]
+            results.append(y)
+            product = (
+                *_operands.fields(x), *_operands.fields(b[i]), y, None if bias is None else bias[i],
+                gated, quantize, backend,
+            )  # fmt: skip
+            if _native.is_traced(y):
+                _grouped_ops.multiply_list[1](*product)
+            else:
+                arguments += product
+        if arguments:
+            _grouped_ops.multiply_list[0](*arguments)
+    except Exception:
+        _errors.blame(multiply_list)
+        raise
     return results
 
 
@@ -206,17 +212,10 @@ def _layout_fields(groups: Groups) -> tuple[object, ...]:
         return "offsets", groups.offsets, None, None, None, None, None
     if isinstance(groups, Contiguous):
         return "contiguous", groups.row_experts, None, None, groups.alignment, None, None
-    if isinstance(groups, PrefixSums):
-        return "prefix_sums", groups.ends, None, None, groups.alignment, None, None
-    raise ValueError(
-        "grouped.multiply: groups: expected Contiguous, PrefixSums, Masked, Offsets, Gathered or "
-        f"Choices, got {type(groups).__name__}"
-    )
+    return "prefix_sums", groups.ends, None, None, groups.alignment, None, None
 
 
-def _columns(operator: str, name: str, b: object, gated: bool) -> int:
-    if not isinstance(b, (Packed, Quantized, Tensor)):
-        raise ValueError(f"{operator}: {name}: expected weights, got {type(b).__name__}")
+def _columns(operator: str, name: str, b: Bank, gated: bool) -> int:
     shape = b.shape
     if len(shape) < 2:
         raise ValueError(f"{operator}: {name}: expected 2 or 3 axes, got {[*shape]}")

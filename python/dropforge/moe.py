@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import Backend, _moe_ops, _native, _operands, _slow_banks, gemm
+from dropforge import Backend, _errors, _moe_ops, _native, _operands, _slow_banks, gemm
 from dropforge.gemm import Packed, Quantize, Quantized
 from dropforge.grouped import Bank, Gate, Order
 
@@ -66,7 +66,7 @@ class Alignment(NamedTuple):
 class Routing(NamedTuple):
     weights: Tensor  # [T, top_k] float32
     ids: Tensor  # [T, top_k] int32, the best first
-    alignment: Alignment | None
+    alignment: Alignment | None = None
 
 
 class Router(NamedTuple):
@@ -170,26 +170,27 @@ def route(
         is_padding: [T] bool. Such a token gets ids of -1 and weights of 0.
         shared_logits: [T]. Their sigmoids multiply `shared_weight`, as in Qwen3.5.
         blocks: Also does `align`, which for up to 16 tokens costs no further launch.
-
-    Raises:
-        ValueError: Names the argument that is wrong.
     """
-    _check_matrix("moe.route", "logits", logits)
-    _check_count("moe.route", "top_k", top_k, _MAX_CHOICES)
-    shared = 0 if shared_weight is None else 1
-    weights = logits.new_empty(logits.shape[0], top_k + shared, dtype=torch.float32)
-    ids = torch.empty_like(weights, dtype=torch.int32)
-    args = (
-        logits, weights, ids, score, bias, groups, top_groups, renormalize, scale, shared_weight,
-        is_padding, shared_logits,
-    )  # fmt: skip
-    if blocks is None:
-        _moe_ops.route[_native.route(ids)](*args)
-        return Routing(weights, ids, None)
-    experts = logits.shape[1] + shared
-    out = _new_alignment("moe.route", ids, experts, blocks)
-    run = _moe_ops.route_and_align[_native.route(ids)]
-    run(*args, experts, blocks.size, *out, blocks.expert_map, blocks.drop_absent, None)
+    try:
+        _operands.leader("moe.route", "logits", logits, 2)
+        _check_count("moe.route", "top_k", top_k, _MAX_CHOICES)
+        shared = 0 if shared_weight is None else 1
+        weights = logits.new_empty(logits.shape[0], top_k + shared, dtype=torch.float32)
+        ids = torch.empty_like(weights, dtype=torch.int32)
+        args = (
+            logits, weights, ids, score, bias, groups, top_groups, renormalize, scale,
+            shared_weight, is_padding, shared_logits,
+        )  # fmt: skip
+        if blocks is None:
+            _moe_ops.route[_native.route(ids)](*args)
+            return Routing(weights, ids, None)
+        experts = logits.shape[1] + shared
+        out = _new_alignment("moe.route", ids, experts, blocks)
+        run = _moe_ops.route_and_align[_native.route(ids)]
+        run(*args, experts, blocks.size, *out, blocks.expert_map, blocks.drop_absent, None)
+    except Exception:
+        _errors.blame(route)
+        raise
     return Routing(weights, ids, out)
 
 
@@ -199,11 +200,15 @@ def align(ids: Tensor, experts: int, blocks: Blocks, *, kept: Tensor | None = No
     Args:
         kept: [S] int32. It gets each slot's own number, or -1 if that is left out.
     """
-    _check_matrix("moe.align", "ids", ids)
-    _check_count("moe.align", "experts", experts, _MAX_EXPERTS)
-    out = _new_alignment("moe.align", ids, experts, blocks)
-    run = _moe_ops.align[_native.route(out.total)]
-    run(ids, experts, blocks.size, *out, blocks.expert_map, blocks.drop_absent, kept)
+    try:
+        _operands.leader("moe.align", "ids", ids, 2)
+        _check_count("moe.align", "experts", experts, _MAX_EXPERTS)
+        out = _new_alignment("moe.align", ids, experts, blocks)
+        run = _moe_ops.align[_native.route(out.total)]
+        run(ids, experts, blocks.size, *out, blocks.expert_map, blocks.drop_absent, kept)
+    except Exception:
+        _errors.blame(align)
+        raise
     return out
 
 
@@ -236,20 +241,26 @@ def layer(
         out: [T, H], with any floating dtype and strides. It may be x.
         dtype, backend: As in `gemm.multiply`.
     """
-    if out is None:
-        out = _new_output("moe.layer", x, 2, dtype)
-    if isinstance(routing, Router):
-        run = _moe_ops.routed_layer[_native.route(out)]
-        choice: tuple[object, ...] = routing
-    elif isinstance(routing, tuple) and len(routing) >= 2:
-        run, choice = _moe_ops.layer[_native.route(out)], (routing[0], routing[1])
-    else:
-        got = type(routing).__name__
-        raise ValueError(f"moe.layer: routing: expected a Router, or weights and ids, got {got}")
-    operands = *_operands.fields(x), *_fields("moe.layer", experts)
-    if experts.shared or (isinstance(routing, Router) and routing.shared_weight is not None):
-        _check_shared(experts, routing, expert_map, first_expert, all_experts)
-    run(*operands, out, expert_map, first_expert, all_experts, weigh_inputs, backend, *choice)
+    try:
+        if out is None:
+            out = _new_output("moe.layer", x, 2, dtype)
+        if isinstance(routing, Router):
+            run = _moe_ops.routed_layer[_native.route(out)]
+            choice: tuple[object, ...] = routing
+        elif isinstance(routing, tuple) and len(routing) >= 2:
+            run, choice = _moe_ops.layer[_native.route(out)], (routing[0], routing[1])
+        else:
+            got = type(routing).__name__
+            raise ValueError(
+                f"moe.layer: routing: expected a Router, or weights and ids, got {got}"
+            )
+        operands = *_operands.fields(x), *_fields(experts)
+        if experts.shared or (isinstance(routing, Router) and routing.shared_weight is not None):
+            _check_shared(experts, routing, expert_map, first_expert, all_experts)
+        run(*operands, out, expert_map, first_expert, all_experts, weigh_inputs, backend, *choice)
+    except Exception:
+        _errors.blame(layer)
+        raise
     return out
 
 
@@ -270,10 +281,14 @@ def masked_layer(
         counts: [E], int32 or int64.
         expected_rows: For an expert. It affects only speed, and 0 means M.
     """
-    if out is None:
-        out = _new_output("moe.masked_layer", x, 3, dtype)
-    operands = *_operands.fields(x), *_fields("moe.masked_layer", experts)
-    _moe_ops.masked_layer[_native.route(out)](*operands, out, counts, expected_rows, backend)
+    try:
+        if out is None:
+            out = _new_output("moe.masked_layer", x, 3, dtype)
+        operands = *_operands.fields(x), *_fields(experts)
+        _moe_ops.masked_layer[_native.route(out)](*operands, out, counts, expected_rows, backend)
+    except Exception:
+        _errors.blame(masked_layer)
+        raise
     return out
 
 
@@ -283,7 +298,7 @@ def _check_shared(
     """The id E must reach the shared expert, and no other id may. A map's values are not read."""
     routed, weighted = None, False
     if isinstance(routing, Router):
-        _check_matrix("moe.layer", "logits", routing.logits)
+        _operands.leader("moe.layer", "logits", routing.logits, 2)
         routed, weighted = routing.logits.shape[1], routing.shared_weight is not None
     if expert_map is not None:
         if routed and weighted and isinstance(expert_map, Tensor) and expert_map.numel() <= routed:
@@ -361,12 +376,8 @@ def _pack_halves(bank: Packed | Quantized, order: Order, inputs: torch.dtype) ->
     return gemm.pack(*(bank._replace(codes=c, scales=s) for c, s in halves), activations=inputs)
 
 
-def _fields(operator: str, experts: Experts) -> tuple[object, ...]:
-    if not isinstance(experts, Experts):
-        raise ValueError(f"{operator}: experts: expected Experts, got {type(experts).__name__}")
+def _fields(experts: Experts) -> tuple[object, ...]:
     gate_up, down, gate, *rest, _ = experts
-    if not isinstance(gate, Gate):
-        raise ValueError(f"{operator}: gate: expected a Gate, got {type(gate).__name__}")
     return *_operands.fields(gate_up), *_operands.fields(down), *gate, *rest
 
 
@@ -378,20 +389,12 @@ def _new_output(
 
 
 def _new_alignment(operator: str, ids: Tensor, experts: int, blocks: Blocks) -> Alignment:
-    if not isinstance(blocks, Blocks):
-        raise ValueError(f"{operator}: blocks: expected a Blocks, got {type(blocks).__name__}")
     count, size = ids.numel(), blocks.size
     _check_count(operator, "block_size", size, _MAX_BLOCK_SIZE)
     capacity = count + torch.sym_min(count, experts) * (size - 1)
     block_count = (capacity + size - 1) // size
     lengths = block_count * size if blocks.whole else capacity, block_count, 1
     return Alignment(*[ids.new_empty(length, dtype=torch.int32) for length in lengths])
-
-
-def _check_matrix(operator: str, name: str, x: object) -> None:
-    if not isinstance(x, Tensor) or x.dim() != 2:
-        got = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
-        raise ValueError(f"{operator}: {name}: expected a matrix, got {got}")
 
 
 def _check_count(operator: str, name: str, count: object, most: int) -> None:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import Activation, _native, _rowwise_ops
+from dropforge import Activation, _errors, _native, _rowwise_ops
 
 __all__ = ["Projection", "Reduction", "activate", "cross_entropy", "rms_norm"]
 
@@ -43,11 +43,15 @@ def activate(
     Args:
         up, out: With x's shape and dtype. Without `up` the last factor is 1.
     """
-    if out is None:
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    _rowwise_ops.activate[_native.route(out)](
-        x, up, out, activation, x_scale, out_scale, limit, up_offset
-    )
+    try:
+        if out is None:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        _rowwise_ops.activate[_native.route(out)](
+            x, up, out, activation, x_scale, out_scale, limit, up_offset
+        )
+    except Exception:
+        _errors.blame(activate)
+        raise
     return out
 
 
@@ -77,21 +81,25 @@ def rms_norm(
         round_normalized: Rounds n to x's dtype, as Llama does.
         sum_out: An output for s, which needs a residual and may be it.
     """
-    if out is None:
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    _rowwise_ops.rms_norm[_native.route(out)](
-        x,
-        out,
-        residual,
-        sum_out,
-        weight,
-        scale,
-        shift,
-        eps,
-        weight_offset,
-        round_sum,
-        round_normalized,
-    )
+    try:
+        if out is None:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        _rowwise_ops.rms_norm[_native.route(out)](
+            x,
+            out,
+            residual,
+            sum_out,
+            weight,
+            scale,
+            shift,
+            eps,
+            weight_offset,
+            round_sum,
+            round_normalized,
+        )
+    except Exception:
+        _errors.blame(rms_norm)
+        raise
     return out
 
 
@@ -126,22 +134,28 @@ def cross_entropy(
             A reduced accuracy is the share of the rows whose prediction is their label.
         predictions: An int64 output with the labels' axes, which is -1 where a row is not read.
     """
-    source = logits if isinstance(logits, Projection) else (logits, None, None, None)
-    if loss is None:
-        loss = source[0].new_empty(labels.shape if reduction == "none" else (), dtype=torch.float32)
-    _rowwise_ops.cross_entropy[_native.route(loss)](
-        *source,
-        labels,
-        loss,
-        z_loss,
-        accuracy,
-        predictions,
-        class_weights,
-        reduction,
-        ignore_index,
-        smoothing,
-        z_scale,
-        logit_scale,
-        softcap,
-    )
+    try:
+        source = logits if isinstance(logits, Projection) else (logits, None, None, None)
+        if loss is None:
+            loss = source[0].new_empty(
+                labels.shape if reduction == "none" else (), dtype=torch.float32
+            )
+        _rowwise_ops.cross_entropy[_native.route(loss)](
+            *source,
+            labels,
+            loss,
+            z_loss,
+            accuracy,
+            predictions,
+            class_weights,
+            reduction,
+            ignore_index,
+            smoothing,
+            z_scale,
+            logit_scale,
+            softcap,
+        )
+    except Exception:
+        _errors.blame(cross_entropy)
+        raise
     return loss

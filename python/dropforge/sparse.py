@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import Backend, _native, _sparse_ops
+from dropforge import Backend, _errors, _native, _sparse_ops
 from dropforge.attention import LseForm
 
 __all__ = [
@@ -96,34 +96,42 @@ def attend(
         out: As q, with the values' width. Without `keys.v` that is by default D, up to 512.
         lse, max_logits: float32 outputs, with q's axes but the last.
     """
-    if out is None:
-        if accumulate:
-            raise ValueError("sparse.attend: out: expected a tensor to accumulate in, got None")
-        width = min(q.shape[-1], 512) if keys.v is None else keys.v.shape[-1]
-        out = q.new_empty(*q.shape[:-1], width)
-    _sparse_ops.attend[_native.route(out)](
-        q,
-        q_rotary,
-        *keys,
-        extra_keys is not None,
-        *((None,) * 8 if extra_keys is None else extra_keys),
-        out,
-        lse,
-        max_logits,
-        sinks,
-        scale,
-        out_scale,
-        gate,
-        sigmoid,
-        accumulate,
-        *lse_form,
-    )
+    try:
+        if out is None:
+            if accumulate:
+                raise ValueError("sparse.attend: out: expected a tensor to accumulate in, got None")
+            width = min(q.shape[-1], 512) if keys.v is None else keys.v.shape[-1]
+            out = q.new_empty(*q.shape[:-1], width)
+        _sparse_ops.attend[_native.route(out)](
+            q,
+            q_rotary,
+            *keys,
+            extra_keys is not None,
+            *((None,) * 8 if extra_keys is None else extra_keys),
+            out,
+            lse,
+            max_logits,
+            sinks,
+            scale,
+            out_scale,
+            gate,
+            sigmoid,
+            accumulate,
+            *lse_form,
+        )
+    except Exception:
+        _errors.blame(attend)
+        raise
     return out
 
 
 def append(x: Tensor, slots: Tensor, cache: Tensor) -> None:
     """Quantises x, [T, columns], into the slots [T] of a packed cache. -1 is not written."""
-    _sparse_ops.append[_native.route(cache)](x, slots, cache)
+    try:
+        _sparse_ops.append[_native.route(cache)](x, slots, cache)
+    except Exception:
+        _errors.blame(append)
+        raise
 
 
 def pool(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -131,9 +139,13 @@ def pool(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
 
     For a cache that is FP8 or packed, give `out`.
     """
-    if out is None:
-        out = cache.new_empty(*slots.shape[:1], *cache.shape[2:])
-    _sparse_ops.pool[_native.route(out)](cache, slots, out)
+    try:
+        if out is None:
+            out = cache.new_empty(*slots.shape[:1], *cache.shape[2:])
+        _sparse_ops.pool[_native.route(out)](cache, slots, out)
+    except Exception:
+        _errors.blame(pool)
+        raise
     return out
 
 
@@ -154,7 +166,13 @@ def score(
         clean: Whether other columns get minus infinity. If not, they are not written.
         from_start: Column 0 is the row's first key, and not key 0.
     """
-    _sparse_ops.score[_native.route(out)](*indexer, starts, lengths, group, out, clean, from_start)
+    try:
+        _sparse_ops.score[_native.route(out)](
+            *indexer, starts, lengths, group, out, clean, from_start
+        )
+    except Exception:
+        _errors.blame(score)
+        raise
     return out
 
 
@@ -184,10 +202,14 @@ def top_k(
         counts: [T]. A row takes only this many.
         pinned: So many of a row's first and last columns beat all others.
     """
-    out = _indices("sparse.top_k", scores, k, group, out)
-    _sparse_ops.top_k[_native.route(out)](
-        scores, starts, lengths, group, out, counts, *pinned, *_translation(slots)
-    )
+    try:
+        out = _indices("sparse.top_k", scores, k, group, out)
+        _sparse_ops.top_k[_native.route(out)](
+            scores, starts, lengths, group, out, counts, *pinned, *_translation(slots)
+        )
+    except Exception:
+        _errors.blame(top_k)
+        raise
     return out
 
 
@@ -204,10 +226,14 @@ def select(
     out: Tensor | None = None,
 ) -> Tensor:
     """Returns `top_k` of the indexer's scores, of which 128 MiB or one row exist at a time."""
-    out = _indices("sparse.select", indexer.q, k, group, out)
-    _sparse_ops.select[_native.route(out)](
-        *indexer, starts, lengths, group, out, counts, *pinned, *_translation(slots)
-    )
+    try:
+        out = _indices("sparse.select", indexer.q, k, group, out)
+        _sparse_ops.select[_native.route(out)](
+            *indexer, starts, lengths, group, out, counts, *pinned, *_translation(slots)
+        )
+    except Exception:
+        _errors.blame(select)
+        raise
     return out
 
 
@@ -243,25 +269,29 @@ def nsa(
         window_size: With the token itself, or 0 for no window.
         scale: Positive; by default 1 / sqrt(D).
     """
-    if out is None:
-        out = q.new_empty((*q.shape[:-1], *v.shape[-1:]))
-    _sparse_ops.nsa[_native.route(out)](
-        q,
-        k,
-        v,
-        out,
-        offsets,
-        g_cmp,
-        g_slc,
-        g_swa,
-        block_indices,
-        block_counts,
-        max_blocks,
-        block_size,
-        window_size,
-        scale,
-        backend,
-    )
+    try:
+        if out is None:
+            out = q.new_empty((*q.shape[:-1], *v.shape[-1:]))
+        _sparse_ops.nsa[_native.route(out)](
+            q,
+            k,
+            v,
+            out,
+            offsets,
+            g_cmp,
+            g_slc,
+            g_swa,
+            block_indices,
+            block_counts,
+            max_blocks,
+            block_size,
+            window_size,
+            scale,
+            backend,
+        )
+    except Exception:
+        _errors.blame(nsa)
+        raise
     return out
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from dropforge import gemm
+from dropforge import _errors, gemm
 from dropforge.gemm import Format, Layout, Packed, Quantized
 
 __all__ = ["Source", "export", "find", "find_bias", "load"]
@@ -69,6 +69,7 @@ _FP4_DTYPES = torch.uint8, torch.int8, torch.float4_e2m1fn_x2
 _FP8_BLOCKS = (128, 128), (32, 32), (1, 128), (1, 32)
 
 
+@_errors.blaming
 def load(
     tensors: Mapping[str, Tensor],
     prefix: str,
@@ -95,6 +96,7 @@ def load(
         raise ValueError(f"weights.load: {' and '.join(prefixes)}: {error}") from None
 
 
+@_errors.blaming
 def find(
     tensors: Mapping[str, Tensor],
     prefix: str,
@@ -140,6 +142,7 @@ def find(
     return Quantized("nvfp4", codes, scales, layout, tensor_scale, convention.divides)
 
 
+@_errors.blaming
 def find_bias(
     tensors: Mapping[str, Tensor], prefix: str, *, expert: int | None = None
 ) -> Tensor | None:
@@ -151,6 +154,7 @@ def find_bias(
     return bias if bias is None or expert is None or bias.dim() == 1 else bias[expert]
 
 
+@_errors.blaming
 def export(
     packed: Packed,
     prefix: str,

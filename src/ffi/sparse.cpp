@@ -91,12 +91,14 @@ sparse::Ranges read_ranges(Call& call) {
 }
 
 sparse::Choice read_choice(Call& call) {
-  return {.indices = call.tensor("out"),
-          .counts = call.optional_tensor("counts"),
-          .pinned_first = call.int32("pinned"),
-          .pinned_last = call.int32("pinned"),
-          .paging = read_paging(call, "slots.table"),
-          .page_size = call.int32("page_size")};
+  const sparse::Choice choice{.indices = call.tensor("out"),
+                              .counts = call.optional_tensor("counts"),
+                              .pinned_first = call.int32("pinned"),
+                              .pinned_last = call.int32("pinned"),
+                              .paging = read_paging(call, "slots.table"),
+                              .page_size = call.int32("page_size")};
+  if (!choice.paging && choice.page_size != 0) call.refuse("slots.table", "a tensor", "None");
+  return choice;
 }
 
 Any sparse_score(PackedArgs packed) {

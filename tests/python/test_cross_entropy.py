@@ -192,7 +192,7 @@ LOGITS, LABELS = torch.zeros(4, 3), torch.zeros(4, dtype=torch.int64)
         ({"softcap": -1.0}, "softcap: expected a finite number, at least 0"),
         ({"logit_scale": 0.0}, "logit_scale: expected a positive number"),
         ({"logits": Projection(LOGITS[None], LOGITS)}, "hidden: expected 2 axes"),
-        ({"logits": Projection(LOGITS, None)}, "weight: expected a tensor, got None"),
+        ({"logits": Projection(LOGITS, None)}, "logits.weight: expected a tensor, got None"),
         ({"logits": Projection(LOGITS, LOGITS.mT)}, "weight: expected shape"),
         ({"logits": Projection(LOGITS, LOGITS.half())}, "weight: expected dtype float32"),
         ({"logits": Projection(LOGITS, LOGITS, LOGITS[0])}, r"bias: expected shape \[4\]"),

@@ -190,8 +190,8 @@ X = torch.zeros(4, 4, dtype=BF16)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: dense.multiply(X[0], X), r"dense.multiply: a: expected a matrix, got \[4\]"),
-        (lambda: dense.multiply(X, None), "b: expected a matrix, got NoneType"),
+        (lambda: dense.multiply(X[0], X), r"dense.multiply: a: expected 2 axes, got shape \[4\]"),
+        (lambda: dense.multiply(X, None), "b: expected a tensor, got None$"),
         (lambda: dense.multiply(X, X.half()), "b: expected dtype bfloat16, got float16"),
         (lambda: dense.multiply(X, X, beta=1), "out: expected a tensor, as beta is 1"),
         (lambda: dense.multiply(X, X, max_sms=-1), "max_sms: expected 0 to"),
@@ -199,7 +199,7 @@ X = torch.zeros(4, 4, dtype=BF16)
         (lambda: dense.multiply(X, X, gate=X, activation="tanh"), "activation: expected one of"),
         (lambda: dense.multiply(X, X, activation="relu"), "gate: expected a tensor for 'relu'"),
         (lambda: dense.multiply(X, X.clone(), out=X), "out: expected memory of its own"),
-        (lambda: dense.mlp(None, X, X, X), "dense.mlp: x: expected a matrix, got NoneType"),
+        (lambda: dense.mlp(None, X, X, X), "dense.mlp: x: expected a tensor, got None$"),
         (lambda: dense.mlp(X, X, X, X[:, :3]), r"down: expected shape \[4, 4\], got \[4, 3\]"),
         (lambda: tilegym.linear_gluact_linear(X, X, X, X, "mish"), "act_type: expected one of"),
         (lambda: tilegym.matmul(X.to(E4M3), X.to(E4M3)), "a: Dropforge has no FP8 results"),

@@ -45,12 +45,13 @@ def fields_of(name):
 
 
 def test_parameters_mirror_the_cpp_header():
-    fields = fields_of("Args")
-    assert [*inspect.signature(gdn.prefill).parameters] == [*fields, "workspace"]
+    *fields, backend = fields_of("Args")
+    fields.remove("out")  # Outputs follow the options in Python.
+    assert [*inspect.signature(gdn.prefill).parameters] == [*fields, "out", "workspace", backend]
     fields.remove("checkpoints")
-    assert [*inspect.signature(gdn.verify).parameters] == [*fields, "drafts"]
+    assert [*inspect.signature(gdn.verify).parameters] == [*fields, "drafts", "out", backend]
     fields.remove("offsets")
-    assert [*inspect.signature(gdn.decode).parameters] == fields
+    assert [*inspect.signature(gdn.decode).parameters] == [*fields, "out", backend]
     assert [*inspect.signature(gdn.commit).parameters] == fields_of("CommitArgs")
     for struct in (gdn.Journal, gdn.Checkpoints, gdn.Drafts):
         assert [*struct._fields] == fields_of(struct.__name__)
@@ -109,7 +110,7 @@ def test_a_journal_replays_to_the_final_state(device, per_key, compiled):
         replayed = decay.view(2, 1, -1) * replayed + u[:, :, None] * k[:, None]
     assert (replayed - state).norm() < 1e-5 * state.norm()
 
-    with pytest.raises(ValueError, match=r"journal\.k: expected none without journal\.decay"):
+    with pytest.raises(ValueError, match=r"journal\.decay: expected a tensor, got None"):
         gdn.prefill(**args, journal=journal._replace(decay=None))
 
 

@@ -212,24 +212,24 @@ INDEX = torch.zeros(4, dtype=torch.int32)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"a": None}, "a: expected a tensor or Quantized, got NoneType"),
-        ({"a": A[None]}, r"a: expected 2 axes, got \[1, 4, 32\]"),
+        ({"a": None}, "a: expected a tensor or Quantized, got None$"),
+        ({"a": A[None]}, r"a: expected 2 axes, got shape \[1, 4, 32\]"),
         ({"a": A.float()}, "a: expected dtype bfloat16 or float16"),
-        ({"b": None}, "b: expected weights, got NoneType"),
-        ({"b": None, "out": A[:, :8]}, "b: expected a tensor, got None"),
+        ({"b": None}, "b: expected Packed, Quantized or a tensor, got None"),
+        ({"b": None, "out": A[:, :8]}, "b: expected Packed, Quantized or a tensor, got None"),
         ({"b": B[0, 0]}, "b: expected 2 or 3 axes"),
         ({"quantize": "fp8_per_128"}, "b: expected quantised weights"),
         ({"quantize": "fp8"}, "quantize: expected one of"),
         ({"groups": INDEX}, "groups: expected Contiguous, .* got Tensor"),
-        ({"groups": grouped.Offsets(None)}, "offsets: expected a tensor"),
+        ({"groups": grouped.Offsets(None)}, "groups.offsets: expected a tensor"),
         ({"groups": grouped.Offsets(INDEX)}, "offsets: expected"),
         ({"groups": grouped.Masked(INDEX)}, "a: expected 3 axes"),
-        ({"groups": grouped.Contiguous(INDEX, None)}, "alignment: expected an integer"),
+        ({"groups": grouped.Contiguous(INDEX, None)}, "groups.alignment: expected an integer"),
         ({"groups": grouped.PrefixSums(INDEX[:2], 2**40)}, "alignment: expected a 32-bit integer"),
         ({"groups": grouped.Choices(INDEX)}, "ids: expected 2 axes"),
         ({"groups": grouped.Choices(INDEX[:, None].expand(4, 600))}, "ids: expected .*2048"),
         ({"groups": grouped.Gathered(INDEX, INDEX, INDEX[:1], 4, -1)}, "top_k: expected"),
-        ({"gate": True}, "gate: expected a Gate, got bool"),
+        ({"gate": True}, "gate: expected Gate, got bool"),
         ({"gate": grouped.Gate("halves")}, "gate.order: expected one of"),
         ({"gate": grouped.Gate(None)}, "gate.order: expected a string"),
         ({"gate": grouped.Gate("up_first", limit=0)}, "gate.limit: expected a positive number"),
@@ -242,7 +242,10 @@ def test_refusals(changes, message):
 
 
 def test_refusals_of_a_list():
+    b = gemm.quantize(B[0], "mxfp4")
     with pytest.raises(ValueError, match="b: expected 2 elements, got 1"):
-        grouped.multiply_list([A, A], [B])
-    with pytest.raises(ValueError, match=r"b: expected .*'packed', got 'dense' \(in product 0\)"):
+        grouped.multiply_list([A, A], [b])
+    with pytest.raises(ValueError, match=r"b\[0\]: expected Packed or Quantized, got Tensor"):
         grouped.multiply_list([A], [B[0]])
+    with pytest.raises(ValueError, match=r"bias: expected .*got float64 \(in product 1\)"):
+        grouped.multiply_list([A, A], [b, b], bias=[None, A[0].double()])

@@ -138,8 +138,8 @@ LOGITS, IDS = torch.zeros(2, 8), torch.zeros(2, 2, dtype=torch.int32)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: moe.route(LOGITS[0], 2), r"logits: expected a matrix, got \[8\]"),
-        (lambda: moe.route(None, 2), "logits: expected a matrix, got NoneType"),
+        (lambda: moe.route(LOGITS[0], 2), r"logits: expected 2 axes, got shape \[8\]"),
+        (lambda: moe.route(None, 2), "logits: expected a tensor, got None$"),
         (lambda: moe.route(LOGITS, 10**12), "top_k: expected an integer from 1 to 32"),
         (lambda: moe.route(LOGITS, 2.0), "top_k: expected an integer"),
         (lambda: moe.route(LOGITS, 9), "top_k: expected 1 to 8, the experts, got 9"),
@@ -158,8 +158,8 @@ LOGITS, IDS = torch.zeros(2, 8), torch.zeros(2, 2, dtype=torch.int32)
             lambda: vllm.moe_align_block_size(IDS, 4, 2, IDS[0], False, False, True),
             "return_scatter",
         ),
-        (lambda: moe.route(LOGITS, None), "top_k: expected an integer from 1 to 32, got None"),
-        (lambda: moe.align(IDS, 8, 16), "blocks: expected a Blocks, got int"),
+        (lambda: moe.route(LOGITS, None), "top_k: expected an integer, got None"),
+        (lambda: moe.align(IDS, 8, 16), "blocks: expected Blocks, got int"),
     ],
 )
 def test_refusals(call, message):
