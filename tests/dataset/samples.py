@@ -8,7 +8,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-import pytest
+from real_data import real_data
 
 DATASET = Path(__file__).parents[2] / "dataset"
 EXAMPLE = DATASET.parent / "examples/dataset"
@@ -57,8 +57,7 @@ def change(command, root, *args):
 
 
 def corpus(name):
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    return Path(data) / "corpus" / name
+    return real_data(f"corpus/{name}")
 
 
 def read(file):

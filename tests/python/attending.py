@@ -14,6 +14,10 @@ def randn(*shape, device, dtype=torch.bfloat16):
     return torch.randn(*shape, device=device).to(dtype)
 
 
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
 def nans(*shape, device, dtype=torch.bfloat16):
     return torch.full(shape, math.nan, device=device).to(dtype)
 

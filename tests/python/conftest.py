@@ -17,6 +17,11 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_inductor_cache(tmp_path_factory):
     """Graphs that another checkout left on disk would be tested in place of this one's."""

@@ -1,14 +1,11 @@
 """FP4 and FP8 matrices in plain PyTorch: their values in fp64, their layouts, and random ones."""
 
-import os
-from pathlib import Path
-
-import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.functional import pad, silu
 
 from dropforge.gemm import Quantized
+from real_data import real_data
 from reference import ROUNDED_BOUND, assert_within
 
 FP8_BOUND = 5e-3  # FP8 tensor cores, against the decoded operands
@@ -17,8 +14,7 @@ MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
 def golden(name, device):
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    return load_file(Path(data) / "golden" / f"{name}.safetensors", device=device)
+    return load_file(real_data(f"golden/{name}.safetensors"), device=device)
 
 
 def raw(x):

@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,9 +17,11 @@ from attending import (
     randn,
     requests,
     shuffled_table,
+    zeros,
 )
 from dropforge.attention import CAUSAL, LseForm, PageLists, PageTable, Ragged, attend, merge
 from mixture import compiled, replay
+from real_data import real_data
 from reference import ints, offsets_of
 
 
@@ -185,9 +185,8 @@ def test_one_dominant_key_in_a_long_fp8_cache(device, length):
 
 def recorded(operation):
     """The integer tensors of each workload."""
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
     load_file = pytest.importorskip("safetensors.torch").load_file
-    root = Path(data) / "corpus" / "legacy-with-blobs"
+    root = real_data("corpus/legacy-with-blobs")
     [path] = (root / "workloads" / operation).glob("*.jsonl")
     inputs = [json.loads(line)["workload"]["inputs"] for line in path.read_text().splitlines()]
     assert inputs
@@ -230,10 +229,6 @@ def test_ltx_2(width, queries, text):
     assert out.isfinite().all()
     rows = [0, 127, 128, 191, 192, queries - 1, *torch.randint(queries, (42,)).tolist()]
     assert_rows(out[0, rows], attended(q[0, rows], k[0], v[0])[0])
-
-
-def zeros(*shape, dtype=torch.bfloat16):
-    return torch.zeros(shape, dtype=dtype)
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,6 @@ HEADS, SIZE, CHANNELS, SLOTS = 4, 128, 1024, 12
 FORMS = {"decay_form": "raw", "beta_form": "sigmoid", "l2_norm": True}
 
 
-@pytest.fixture(autouse=True)
-def _forget_compiled_code():
-    torch.compiler.reset()
-
-
 def model(device, columns=3):
     """A layer's weights and pools, as vLLM lays them out."""
     history = torch.randn(SLOTS, columns, CHANNELS).to(device, torch.bfloat16).mT

@@ -20,11 +20,6 @@ backends = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def _forget_compiled_code():
-    torch.compiler.reset()
-
-
 def named(prefix, q, bias=None):
     scales = "weight_scale_inv" if q.format == "fp8" else "weight_scale"
     tensors = {"weight": q.codes, scales: q.scales, "weight_scale_2": q.tensor_scale, "bias": bias}

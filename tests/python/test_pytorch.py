@@ -15,11 +15,6 @@ backends = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def _forget_compiled_code():
-    torch.compiler.reset()
-
-
 def batch(run, device, lengths=(70, 5), slots=(2, 0)):
     args = inputs(len(lengths) if run is gdn.decode else sum(lengths), device)
     args |= {"state": pool(6, device), "state_indices": ints(slots, device)}

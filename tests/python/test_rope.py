@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from attending import E4M3, angles, nans, randn, shuffled_table, turned
+from attending import E4M3, angles, nans, randn, shuffled_table, turned, zeros
 from dropforge.attention import Cache, Rotation, rope_and_append
 from mixture import compiled, replay
 from narrow import assert_same_bits
@@ -243,10 +243,6 @@ def test_a_graph_that_inductor_cached_without_offsets_is_not_reused(device):
             lowerings.pop(torch.ops.aten.sym_storage_offset.default, None)
             appended()
         assert torch.equal(appended(), torch.stack([k, v]))
-
-
-def zeros(*shape, dtype=torch.bfloat16):
-    return torch.zeros(shape, dtype=dtype)
 
 
 POOL, SLOTS, ANGLES = zeros(2, 4, 2, 8), zeros(3, dtype=torch.int64), zeros(5, 4)

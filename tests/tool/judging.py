@@ -147,5 +147,17 @@ def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+def stored_definition(name):
+    (file,) = DATASET.glob(f"definitions/*/{name}.json")
+    return json.loads(file.read_text())
+
+
+def quick_workloads(name):
+    (file,) = DATASET.glob(f"workloads/*/{name}.jsonl")
+    return [
+        x["workload"] for x in read_lines(file) if "quick" in x["workload"]["dropforge"]["tags"]
+    ]
+
+
 def statuses(report, solution):
     return [evaluation["status"] for evaluation in report["of"][solution]]

@@ -1,9 +1,7 @@
 """The definitions of attention, its merge and RoPE: references, library and judge all agree."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +9,19 @@ from torch.nn.attention import SDPBackend
 
 from dropforge._solutions import cudnn
 from dropforge._worker.errors import SolutionError
-from judging import CUDA, DATASET, PASSED, WRONG, Arena, random_inputs, read_lines, statuses
+from judging import (
+    CUDA,
+    DATASET,
+    PASSED,
+    WRONG,
+    Arena,
+    quick_workloads,
+    random_inputs,
+    read_lines,
+    statuses,
+    stored_definition,
+)
+from real_data import real_data
 
 ONCE = "--warmup-runs", 0, "--iterations", 1
 
@@ -39,15 +49,6 @@ def run(*inputs):
 """
 
 
-def definition(name):
-    return json.loads((DATASET / f"definitions/attention/{name}.json").read_text())
-
-
-def quick_workloads(name):
-    lines = read_lines(DATASET / f"workloads/attention/{name}.jsonl")
-    return [x["workload"] for x in lines if "quick" in x["workload"]["dropforge"]["tags"]]
-
-
 def add_variants(arena, made, workloads, texts):
     """Defines each workload once for each text, and a solution that then runs that text."""
     made["inputs"]["choice"] = {"shape": None, "dtype": "int32"}
@@ -70,7 +71,7 @@ def test_the_judge_passes_the_library(device):
 
 @pytest.mark.parametrize("name", SLIPS)
 def test_the_judge_passes_the_reference_but_no_slip(tmp_path, name):
-    arena, made, workloads = Arena(tmp_path), definition(name), quick_workloads(name)
+    arena, made, workloads = Arena(tmp_path), stored_definition(name), quick_workloads(name)
     text = made["reference"]
     add_variants(arena, made, workloads, [text, *(text.replace(*x, 1) for x in SLIPS[name])])
     report = arena.judge("--solution", "variants", *ONCE)
@@ -83,14 +84,13 @@ def test_the_judge_reads_a_cache_that_repeats_as_the_library_does(tmp_path):
     arena, (workload,) = Arena(tmp_path), quick_workloads("mla_decode")
     workload["axes"] |= {"q_len": 1, "heads": 1, "pages": 512, "table_size": 128}
     workload["inputs"]["k_lengths"]["dropforge"]["lengths"] = [8192, 8192, 8192, 8191]
-    arena.define(definition("mla_decode"), [workload])
+    arena.define(stored_definition("mla_decode"), [workload])
     report = arena.judge("--all", *ONCE)
     assert statuses(report, "dropforge") == [PASSED], report
 
 
 def corpus(name):
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    return Path(data) / "corpus" / name
+    return real_data(f"corpus/{name}")
 
 
 # What FlashInfer's paged definitions mean. The corpus has none of their references.
@@ -117,7 +117,7 @@ def run(*inputs):
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_the_library_serves_flashinfers_definitions(tmp_path, device):
     arena, root = Arena(tmp_path, device), corpus("flashinfer-trace")
-    helpers = definition("mla_decode")["reference"].partition("def run(")[0]
+    helpers = stored_definition("mla_decode")["reference"].partition("def run(")[0]
     sizes = {"batch_size": 3, "len_indptr": 4, "total_q": 12, "total_kv": 15}
     sizes |= {"num_pages": 9, "num_kv_indices": 7}
     paths = sorted(root.glob("definitions/[gm][ql]a_*/*.json"))
@@ -169,7 +169,7 @@ def test_cudnn_agrees_with_the_references_or_declines(monkeypatch, device):
         ("decode", (q[:, :1], *paged, lengths, None, 0.1, 0)),
     ]:
         scope = {}
-        exec(definition(f"attention_{stage}")["reference"], scope)
+        exec(stored_definition(f"attention_{stage}")["reference"], scope)
         result, expected = getattr(cudnn, stage)(*inputs)().float(), scope["run"](*inputs).float()
         assert result.shape == expected.shape
         assert (result - expected).norm() < 8e-3 * expected.norm()
@@ -194,6 +194,6 @@ def test_cudnn_agrees_with_the_references_or_declines(monkeypatch, device):
 def test_bad_lengths_are_refused(tmp_path, name, input, lengths, message):
     arena, workload = Arena(tmp_path), quick_workloads(name)[0]
     workload["inputs"][input]["dropforge"] = {"fill": "lengths", "lengths": lengths}
-    arena.define(definition(name), [workload])
+    arena.define(stored_definition(name), [workload])
     done = arena.run()
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr

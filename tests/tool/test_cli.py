@@ -1,19 +1,18 @@
 """The `dropforge` program, as a user runs it."""
 
 import json
-import os
 import random
 import shutil
 import struct
 import subprocess
-import sysconfig
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
-DATASET = Path(__file__).parents[2] / "dataset"
-SEARCH = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+from judging import DATASET, SEARCH, read_lines
+from real_data import real_data
+
 PREFILL, CAPTURED = "prefill-h4-8-1x128", "decode-captured-layer0-next"
 WORKLOADS = "workloads/gdn/gdn_prefill.jsonl"
 DEFINITION = "definitions/gdn/gdn_prefill.json"
@@ -42,10 +41,6 @@ def refusal(root, *args):
     done = bench(root, *args)
     assert (done.returncode, done.stdout) == (2, ""), done
     return done.stderr
-
-
-def read_lines(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def edit(file, path, value):
@@ -320,8 +315,7 @@ def test_any_axes_run_or_are_refused(root):
 
 
 def test_reads_flashinfers_own_dataset():
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    corpus = Path(data) / "corpus/flashinfer-trace"
+    corpus = real_data("corpus/flashinfer-trace")
     done = bench(corpus, "--filter", "gemm,rmsnorm", "--json")
     assert done.returncode == 1, done.stderr
     assert json.loads(done.stdout)["unimplemented"] == 356

@@ -2,13 +2,13 @@
 
 import csv
 import json
-import os
 from pathlib import Path
 
 import pytest
 import torch
 
 from dropforge import gdn
+from real_data import real_data
 
 DATASET = Path(__file__).parents[2] / "dataset"
 
@@ -101,8 +101,7 @@ def test_the_examples_reference_agrees_with_the_library(with_beta):
     ("stage", "axes"), [("prefill", ["total_seq_len", "num_seqs"]), ("decode", ["batch_size"])]
 )
 def test_contest_workloads_have_the_contests_axes(stage, axes):
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    table = Path(data) / f"corpus/contest-shapes/gdn_{stage}_qk4_v8_d128_k_last.csv"
+    table = real_data(f"corpus/contest-shapes/gdn_{stage}_qk4_v8_d128_k_last.csv")
     theirs = csv.DictReader(table.read_text().splitlines())
     lines = (DATASET / f"workloads/gdn/gdn_{stage}.jsonl").read_text().splitlines()
     workloads = [json.loads(line)["workload"] for line in lines]

@@ -1,11 +1,19 @@
 """The definitions of the dense product and the MLP: references, library and judge all agree."""
 
-import json
 import shutil
 
 import pytest
 
-from judging import CUDA, DATASET, PASSED, WRONG, Arena, read_lines, statuses
+from judging import (
+    CUDA,
+    DATASET,
+    PASSED,
+    WRONG,
+    Arena,
+    quick_workloads,
+    statuses,
+    stored_definition,
+)
 
 ONCE = "--warmup-runs", 0, "--iterations", 1
 # For each definition, its baseline and a mistake to make in its reference.
@@ -16,9 +24,7 @@ CASES = {
 
 
 def arena_for(name, root, device):
-    definition = json.loads((DATASET / f"definitions/dense/{name}.json").read_text())
-    lines = read_lines(DATASET / f"workloads/dense/{name}.jsonl")
-    quick = [x["workload"] for x in lines if "quick" in x["workload"]["dropforge"]["tags"]]
+    definition, quick = stored_definition(name), quick_workloads(name)
     arena = Arena(root, device)
     arena.define(definition, quick)
     return arena, definition["reference"], len(quick)

@@ -1,13 +1,22 @@
 """The definitions of the grouped product and the layer: references, library and judge all agree."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from torch.nn.functional import silu
 
-from judging import CUDA, DATASET, PASSED, WRONG, Arena, random_inputs, read_lines, statuses
+from judging import (
+    CUDA,
+    DATASET,
+    PASSED,
+    WRONG,
+    Arena,
+    quick_workloads,
+    random_inputs,
+    statuses,
+    stored_definition,
+)
 from judging import definition as make_definition
 
 ONCE = "--warmup-runs", 0, "--iterations", 1
@@ -28,15 +37,6 @@ SLIPS = {
 }
 
 
-def definition(name):
-    return json.loads((DATASET / f"definitions/moe/{name}.json").read_text())
-
-
-def quick_workloads(name):
-    lines = read_lines(DATASET / f"workloads/moe/{name}.jsonl")
-    return [x["workload"] for x in lines if "quick" in x["workload"]["dropforge"]["tags"]]
-
-
 def bound_of(report, solution):
     (output,) = report["of"][solution][0]["correctness"]["extra"]["outputs"].values()
     return output["bound"]
@@ -44,7 +44,7 @@ def bound_of(report, solution):
 
 def scope_of(name):
     scope = {}
-    exec(definition(name)["reference"], scope)
+    exec(stored_definition(name)["reference"], scope)
     return scope
 
 
@@ -56,8 +56,12 @@ def test_the_judge_passes_the_library(device):
 
 @pytest.mark.parametrize("name", SLIPS)
 def test_the_judge_passes_the_reference_but_no_slip(tmp_path, name):
-    arena, text, workloads = Arena(tmp_path), definition(name)["reference"], quick_workloads(name)
-    arena.define(definition(name), workloads)
+    arena, text, workloads = (
+        Arena(tmp_path),
+        stored_definition(name)["reference"],
+        quick_workloads(name),
+    )
+    arena.define(stored_definition(name), workloads)
     arena.add("plain", "main.py::run", text=text, returns=True)
     arena.add("slip", "main.py::run", text=text.replace(*SLIPS[name]), returns=True)
     report = arena.judge("--solution", "plain,slip", *ONCE)
@@ -69,7 +73,7 @@ def test_the_judge_passes_the_reference_but_no_slip(tmp_path, name):
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_pytorchs_grouped_product(tmp_path, device):
     arena, name = Arena(tmp_path, device), "grouped_bf16_offsets"
-    arena.define(definition(name), quick_workloads(name))
+    arena.define(stored_definition(name), quick_workloads(name))
     shutil.copytree(DATASET / f"solutions/baseline/moe/{name}", tmp_path / "solutions")
     report = arena.judge("--solution", "baseline", *ONCE)
     assert statuses(report, "pytorch-grouped-bf16") == [PASSED], report
@@ -84,7 +88,7 @@ def with_bank(lengths):
 
 
 def test_a_bank_that_repeats_is_whole_for_each_solution(tmp_path):
-    arena, made = Arena(tmp_path), definition("grouped_bf16_offsets")
+    arena, made = Arena(tmp_path), stored_definition("grouped_bf16_offsets")
     arena.define(made, [with_bank([2 * (e in (0, 16, 32, 39)) for e in range(40)])])
     text = made["reference"]
     texts = {"plain": text, "wraps": text.replace("b[e]", "b[e % 32]")}
@@ -115,7 +119,7 @@ def test_a_bank_that_repeats_is_whole_for_each_solution(tmp_path):
 def test_a_bad_fill_is_refused(tmp_path, name, input, recipe, message):
     arena, workload = Arena(tmp_path), quick_workloads(name)[0]
     workload["inputs"][input]["dropforge"] = recipe
-    arena.define(definition(name), [workload])
+    arena.define(stored_definition(name), [workload])
     done = arena.run()
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
 
@@ -140,7 +144,7 @@ def run(
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize(("order", "status"), [("up, gate =", PASSED), ("gate, up =", WRONG)])
 def test_the_library_serves_the_contests_layer(tmp_path, device, order, status):
-    helpers = definition("moe_fp8_block")["reference"].partition("def run(")[0]
+    helpers = stored_definition("moe_fp8_block")["reference"].partition("def run(")[0]
     made = make_definition(
         "moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e8_h384_i128",
         {"t": None, "all": 64, "e": 8, "h": 384, "i": 128, "p": 256, "hb": 3, "ib": 1, "pb": 2},

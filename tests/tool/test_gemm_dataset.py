@@ -1,8 +1,6 @@
 """The definitions of GEMM and the quantisers: references, library and judge all agree."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ from safetensors.torch import load_file
 
 from dropforge import gemm
 from judging import CUDA, DATASET, WRONG, Arena, read_lines, statuses
+from real_data import real_data
 
 
 def documents(*patterns):
@@ -117,8 +116,7 @@ def test_the_judge_holds_activations_to_their_rule(tmp_path):
 
 
 def golden(name):
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    return load_file(Path(data) / f"golden/{name}.safetensors")
+    return load_file(real_data(f"golden/{name}.safetensors"))
 
 
 def reference(name, *inputs):

@@ -11,11 +11,12 @@ import shutil
 import signal
 import subprocess
 import sysconfig
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from selenium import webdriver
+
+from real_data import real_data
 
 SEARCH = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 SVG = "{http://www.w3.org/2000/svg}"
@@ -251,8 +252,7 @@ def test_any_magnitudes_stay_inside_their_charts(show, tmp_path, seed):
 
 
 def test_the_corpus(show):
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    root = Path(data) / "corpus/flashinfer-trace"
+    root = real_data("corpus/flashinfer-trace")
     lines = [line for file in root.glob("traces/*/*/*") for line in file.read_text().splitlines()]
     passed = sum(json.loads(line)["evaluation"]["status"] == "PASSED" for line in lines)
     page = show(root)

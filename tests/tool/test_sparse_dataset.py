@@ -1,7 +1,6 @@
 """The sparse definitions, ours and the contest's: references, library and judge all agree."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,12 @@ from judging import (
     SOURCES,
     WRONG,
     Arena,
+    quick_workloads,
     random_inputs,
-    read_lines,
     statuses,
+    stored_definition,
 )
+from real_data import real_data
 
 Json = dict[str, Any]
 
@@ -64,9 +65,7 @@ def run(*inputs):
 
 
 def quick(name: str) -> tuple[Json, list[Json]]:
-    definition = json.loads((DATASET / f"definitions/sparse/{name}.json").read_text())
-    workloads = [x["workload"] for x in read_lines(DATASET / f"workloads/sparse/{name}.jsonl")]
-    return definition, [x for x in workloads if "quick" in x["dropforge"]["tags"]]
+    return stored_definition(name), quick_workloads(name)
 
 
 @pytest.mark.parametrize("name", SLIPS)
@@ -138,8 +137,7 @@ def run(q_nope, q_pe, ckv_cache, kpe_cache, sparse_indices, sm_scale):
 
 
 def contest(name: str, reference: str) -> Json:
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
-    path = Path(data) / f"corpus/flashinfer-trace/definitions/dsa_paged/{name}.json"
+    path = real_data(f"corpus/flashinfer-trace/definitions/dsa_paged/{name}.json")
     return dict(json.loads(path.read_text()), reference=reference)
 
 

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from test_cli import DATASET, bench, edit, read_lines
+from judging import DATASET, read_lines
+from test_cli import bench, edit
 
 DEFINITIONS = [
     "gdn_decode_tokens",
