@@ -1,14 +1,15 @@
 """Inference kernels for hybrid language models."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 __all__ = [
+    "Activation",
+    "Backend",
     "attention",
     "dense",
     "experts",
     "gdn",
-    "gdn_layer",
     "gdn_parallel",
     "gemm",
     "grouped",
@@ -16,9 +17,12 @@ __all__ = [
     "moe",
     "rowwise",
     "sparse",
-    "topk",
     "weights",
 ]
+
+Activation = Literal["silu", "relu", "relu_squared", "gelu", "gelu_tanh"]
+# "general" keeps to the GPU kernels that need nothing of Hopper.
+Backend = Literal["auto", "general"]
 
 if TYPE_CHECKING:
     from dropforge import (
@@ -26,7 +30,6 @@ if TYPE_CHECKING:
         dense,
         experts,
         gdn,
-        gdn_layer,
         gdn_parallel,
         gemm,
         grouped,
@@ -36,13 +39,10 @@ if TYPE_CHECKING:
         sparse,
         weights,
     )
-    from dropforge.sparse import topk
 else:
 
     def __getattr__(name: str) -> object:
         """Imports a module at its first use, so that dropforge.onnxruntime loads no PyTorch."""
-        if name == "topk":
-            return import_module(f"{__name__}.sparse").topk
         if name not in (*__all__, "onnxruntime"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return import_module(f"{__name__}.{name}")

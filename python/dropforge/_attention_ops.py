@@ -36,7 +36,7 @@ attend = _native.operator(
         "out_scale": "float",
         "lse_form.base_2": "bool",
         "lse_form.empty": "float",
-        "max_sms": "int",
+        "max_sms": "SymInt",
         "backend": "str",
     },
 )
@@ -57,14 +57,14 @@ def _merge_list(
 
 merge = _native.python_operator(
     "attention_merge",
-    [
-        "Tensor(a!) out",
-        "Tensor(b!)? lse",
-        "Tensor? sinks",
-        "bool base_2",
-        "float empty",
-        "Tensor[] partials",
-    ],
+    {
+        "out": "Tensor(a!)",
+        "lse": "Tensor(b!)?",
+        "sinks": "Tensor?",
+        "base_2": "bool",
+        "empty": "float",
+        "partials": "Tensor[]",
+    },
     _merge_list,
 )
 
@@ -79,15 +79,15 @@ rope_and_append = _native.operator(
         "k_out": "Tensor(b!)?",
         "positions": "Tensor?",
         "rotation": "bool",
-        "cos": "Tensor?",
-        "sin": "Tensor?",
-        "interleaved": "bool?",
+        "rotation.cos": "Tensor?",
+        "rotation.sin": "Tensor?",
+        "rotation.interleaved": "bool?",
         "cache": "bool",
-        "k_cache": "Tensor(c!)?",
-        "v_cache": "Tensor(d!)?",
-        "slots": "Tensor?",
-        "page_table": "Tensor?",
-        "k_scale": "Tensor?",
-        "v_scale": "Tensor?",
+        "cache.k": "Tensor(c!)?",
+        "cache.v": "Tensor(d!)?",
+        "cache.slots": "Tensor?",
+        "cache.page_table": "Tensor?",
+        "cache.k_scale": "Tensor?",
+        "cache.v_scale": "Tensor?",
     },
 )

@@ -2,8 +2,13 @@
 
     S <- decay * S      u = beta * (v - S k)      S <- S + u k^T      out = scale * S q
 
-Value head j reads query and key head j // (HV / H). The functions run on the tensors' device and
-PyTorch's current stream, never copy an argument, and record no gradients.
+Value head j reads query and key head j // (HV / H). `layer` is all that lies between a layer's
+projections, with each step's result rounded to the inputs' dtype:
+
+    qkv <- causal_conv(qkv)      out <- the recurrence      out <- gated_rms_norm(out, z)
+
+The functions run on the tensors' device and PyTorch's current stream, never copy an argument, and
+record no gradients. A wrong argument raises ValueError before anything is written.
 """
 
 import inspect
@@ -13,19 +18,24 @@ from typing import Any, Literal, NamedTuple, ParamSpec
 import torch
 from torch import Tensor
 
-from dropforge import _gdn_ops
-from dropforge._native import is_traced
+from dropforge import Backend, _errors, _gdn_ops, _native
 
 __all__ = [
-    "Backend",
+    "Activation",
     "BetaForm",
     "Checkpoints",
+    "Conv",
     "DecayForm",
     "Drafts",
     "Journal",
+    "Norm",
     "UpdateRule",
+    "causal_conv",
     "commit",
     "decode",
+    "gated_rms_norm",
+    "layer",
+    "layer_workspace_bytes",
     "prefill",
     "prefill_workspace_bytes",
     "verify",
@@ -33,8 +43,8 @@ __all__ = [
 
 DecayForm = Literal["log", "linear", "raw", "bounded"]
 BetaForm = Literal["linear", "sigmoid", "twice_sigmoid"]
-Backend = Literal["auto", "general"]
 UpdateRule = Literal["delta", "additive"]
+Activation = Literal["none", "silu", "sigmoid"]
 
 
 class Journal(NamedTuple):
@@ -92,9 +102,50 @@ class Drafts(NamedTuple):
     parents: Tensor | None = None
 
 
+class Conv(NamedTuple):
+    """A depthwise causal convolution over C channels. With x[t] a sequence's token t:
+
+        y[t] = activation(bias + sum(weight[:, i] * x[t - W + 1 + i] for i in range(W)))
+
+    The W - 1 inputs before a token are its history, oldest first. Each tensor has any floating
+    dtype and any strides.
+
+    Attributes:
+        weight: [C, W], with W at most 8.
+        state: [slots, C, L], updated in place, whose first W - 1 columns hold a history. The others
+            serve only `Drafts.accepted`. Without it every sequence starts from zeros.
+        bias: [C].
+        windows: With drafts, [rows, D, C, W - 1]: the history after token t goes to
+            [drafts.rows[n], t]. A chain's windows may overlap, with one stride for their second and
+            last axes.
+        checkpoint_pool: With checkpoints, where their histories go. By default it is `state`,
+            unless `Checkpoints.pool` is given: then no history is saved.
+    """
+
+    weight: Tensor
+    state: Tensor | None = None
+    bias: Tensor | None = None
+    activation: Activation = "silu"
+    windows: Tensor | None = None
+    checkpoint_pool: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    """For each row x of V values: x / sqrt(mean(x ** 2) + eps) * weight * activation(z).
+
+    A row of zeros, as padding is, stays zero whatever z holds.
+    """
+
+    z: Tensor  # of x's shape and dtype
+    weight: Tensor  # [V], any floating dtype
+    eps: float = 1e-6
+    activation: Activation = "silu"
+
+
 _NO_JOURNAL = (None, None, None, None, None, False)
 _NO_CHECKPOINTS = (None, None, None)
 _NO_DRAFTS = Drafts()
+_NO_NORM = (None, None, None, None)
 _P = ParamSpec("_P")
 
 
@@ -104,7 +155,6 @@ def prefill(
     v: Tensor | None = None,
     *,
     qkv: Tensor | None = None,
-    out: Tensor | None = None,
     g: Tensor | None = None,
     beta: Tensor | None = None,
     a_log: Tensor | None = None,
@@ -116,19 +166,20 @@ def prefill(
     final_state: Tensor | None = None,
     final_state_indices: Tensor | None = None,
     decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
     beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
     scale: float | None = None,
     l2_norm: bool = False,
     l2_norm_eps: float = 1e-6,
     update_state: bool = True,
     null_slot: int = -1,
-    backend: Backend = "auto",
-    update_rule: UpdateRule = "delta",
-    journal: Journal | None = None,
-    lower_bound: float = -5.0,
     batch_invariant: bool = False,
+    journal: Journal | None = None,
     checkpoints: Checkpoints | None = None,
+    out: Tensor | None = None,
     workspace: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Runs N sequences of any lengths, and returns `out`.
 
@@ -138,7 +189,6 @@ def prefill(
         q, k: [tokens, H, K], with K at most 256 and the last axis contiguous.
         v: [tokens, HV, V], likewise, with HV a multiple of H.
         qkv: [tokens, 2 H K + HV V], in place of q, k and v. Needs `state`, which gives K.
-        out: [tokens, HV, V], by default a new tensor. Rows of padding become zero.
         g: [tokens, HV], the decay as `decay_form` says, or [tokens, HV, K] for one to each key.
             Without it nothing decays.
         beta: [tokens, HV], the write strength as `beta_form` says. Without it, 1.
@@ -157,38 +207,39 @@ def prefill(
         decay_form: "log" is exp(g); "linear" is g; "raw" is
             exp(-exp(a_log) * softplus(g + dt_bias)); "bounded" is
             exp(lower_bound * sigmoid(exp(a_log) * (g + dt_bias))).
+        lower_bound: Of the log decay, in the bounded form.
         beta_form: "linear" is beta; "sigmoid" is sigmoid(beta); "twice_sigmoid" is twice that.
+        update_rule: "delta" is u = beta * (v - S k); "additive" is u = beta * v.
         scale: By default K ** -0.5.
         l2_norm: Whether each q and k is divided by sqrt(its sum of squares + `l2_norm_eps`).
         update_state: Whether `state` is written when there is no `final_state`.
         null_slot: An index in range that also marks padding: 0 in vLLM.
-        backend: "general" keeps to the CUDA kernels that need nothing of Hopper.
-        update_rule: "delta" is u = beta * (v - S k); "additive" is u = beta * v.
-        journal: Where to record each sequence's first tokens.
-        lower_bound: Of the log decay, in the bounded form.
         batch_invariant: Whether a sequence's bits must not depend on its batch mates, its place
             among them or their number. It can slow prefill on CUDA.
+        journal: Where to record each sequence's first tokens.
         checkpoints: States to save from inside the sequences.
+        out: [tokens, HV, V], by default a new tensor. Rows of padding become zero.
         workspace: A uint8 vector of at least `prefill_workspace_bytes` bytes. Without it, what
             the call needs comes from PyTorch's allocator.
-
-    Raises:
-        ValueError: Names the argument that is wrong. Nothing has been written.
+        backend: "general" keeps to the CUDA kernels that need nothing of Hopper.
     """
-    if out is None:
-        out = _new_output("gdn.prefill", v, qkv, state)
-    args: tuple[object, ...] = (
-        q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
-        state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, lower_bound, batch_invariant, workspace,
-    )  # fmt: skip
-    if journal is not None or checkpoints is not None:
-        decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
-        positions, slots, pool = _NO_CHECKPOINTS if checkpoints is None else checkpoints
-        args = (*args, decays, keys, updates, counts, rows, logs, positions, slots, pool)
-    run = _gdn_ops.traced_prefill if is_traced(out) else _gdn_ops.prefill
-    run(*args)
+    try:
+        if out is None:
+            out = _new_output("gdn.prefill", v, qkv, state)
+        args: tuple[object, ...] = (
+            q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
+            state, state_indices, has_initial_state, final_state, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend, workspace,
+        )  # fmt: skip
+        if journal is not None or checkpoints is not None:
+            decays, keys, updates, counts, rows, logs = _NO_JOURNAL if journal is None else journal
+            positions, slots, pool = _NO_CHECKPOINTS if checkpoints is None else checkpoints
+            args = (*args, decays, keys, updates, counts, rows, logs, positions, slots, pool)
+        _gdn_ops.prefill[_native.route(out)](*args)
+    except Exception:
+        _errors.blame(prefill)
+        raise
     return out
 
 
@@ -198,7 +249,6 @@ def decode(
     v: Tensor | None = None,
     *,
     qkv: Tensor | None = None,
-    out: Tensor | None = None,
     g: Tensor | None = None,
     beta: Tensor | None = None,
     a_log: Tensor | None = None,
@@ -209,35 +259,39 @@ def decode(
     final_state: Tensor | None = None,
     final_state_indices: Tensor | None = None,
     decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
     beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
     scale: float | None = None,
     l2_norm: bool = False,
     l2_norm_eps: float = 1e-6,
     update_state: bool = True,
     null_slot: int = -1,
-    backend: Backend = "auto",
-    update_rule: UpdateRule = "delta",
-    journal: Journal | None = None,
-    lower_bound: float = -5.0,
     batch_invariant: bool = False,
+    journal: Journal | None = None,
+    out: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Advances N sequences by one token each, and returns `out`.
 
     The arguments are those of `prefill`, with `tokens` being [N] or [N, 1].
     """
-    if out is None:
-        out = _new_output("gdn.decode", v, qkv, state)
-    args: tuple[object, ...] = (
-        q, k, v, qkv, out, g, beta, a_log, dt_bias, None,
-        state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, lower_bound, batch_invariant,
-    )  # fmt: skip
-    if journal is not None:
-        decays, keys, updates, counts, rows, logs = journal
-        args = (*args, decays, keys, updates, counts, rows, logs)
-    run = _gdn_ops.traced_decode if is_traced(out) else _gdn_ops.decode
-    run(*args)
+    try:
+        if out is None:
+            out = _new_output("gdn.decode", v, qkv, state)
+        args: tuple[object, ...] = (
+            q, k, v, qkv, out, g, beta, a_log, dt_bias, None,
+            state, state_indices, has_initial_state, final_state, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend,
+        )  # fmt: skip
+        if journal is not None:
+            decays, keys, updates, counts, rows, logs = journal
+            args = (*args, decays, keys, updates, counts, rows, logs)
+        _gdn_ops.decode[_native.route(out)](*args)
+    except Exception:
+        _errors.blame(decode)
+        raise
     return out
 
 
@@ -247,7 +301,6 @@ def verify(
     v: Tensor | None = None,
     *,
     qkv: Tensor | None = None,
-    out: Tensor | None = None,
     g: Tensor | None = None,
     beta: Tensor | None = None,
     a_log: Tensor | None = None,
@@ -259,18 +312,19 @@ def verify(
     final_state: Tensor | None = None,
     final_state_indices: Tensor | None = None,
     decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
     beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
     scale: float | None = None,
     l2_norm: bool = False,
     l2_norm_eps: float = 1e-6,
     update_state: bool = True,
     null_slot: int = -1,
-    backend: Backend = "auto",
-    update_rule: UpdateRule = "delta",
-    journal: Journal | None = None,
-    lower_bound: float = -5.0,
     batch_invariant: bool = False,
+    journal: Journal | None = None,
     drafts: Drafts | None = None,
+    out: Tensor | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Advances N sequences by a few tokens each, with decode's arithmetic, and returns `out`.
 
@@ -278,16 +332,20 @@ def verify(
     final one: to leave the pool as it was, for `drafts.states` or a journal, pass
     `update_state=False`.
     """
-    if out is None:
-        out = _new_output("gdn.verify", v, qkv, state)
-    run = _gdn_ops.traced_verify if is_traced(out) else _gdn_ops.verify
-    run(
-        q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
-        state, state_indices, has_initial_state, final_state, final_state_indices,
-        decay_form, beta_form, scale, l2_norm, l2_norm_eps, update_state, null_slot, backend,
-        update_rule, lower_bound, batch_invariant, *(_NO_JOURNAL if journal is None else journal),
-        *(_NO_DRAFTS if drafts is None else drafts),
-    )  # fmt: skip
+    try:
+        if out is None:
+            out = _new_output("gdn.verify", v, qkv, state)
+        _gdn_ops.verify[_native.route(out)](
+            q, k, v, qkv, out, g, beta, a_log, dt_bias, offsets,
+            state, state_indices, has_initial_state, final_state, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend,
+            *(_NO_JOURNAL if journal is None else journal),
+            *(_NO_DRAFTS if drafts is None else drafts),
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(verify)
+        raise
     return out
 
 
@@ -314,11 +372,140 @@ def commit(
         state: As `verify` found it. It and the other arguments are as in `prefill`.
         parents: As in `Drafts`: only the accepted token's ancestors are replayed.
     """
-    run = _gdn_ops.traced_commit if is_traced(state) else _gdn_ops.commit
-    run(
-        *journal, accepted, state, state_indices, has_initial_state, final_state,
-        final_state_indices, parents, null_slot, backend,
-    )  # fmt: skip
+    try:
+        _gdn_ops.commit[_native.route(state)](
+            *journal, accepted, state, state_indices, has_initial_state, final_state,
+            final_state_indices, parents, null_slot, backend,
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(commit)
+        raise
+
+
+def causal_conv(
+    x: Tensor,
+    conv: Conv,
+    *,
+    offsets: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_state_indices: Tensor | None = None,
+    update_state: bool = True,
+    null_slot: int = -1,
+    checkpoints: Checkpoints | None = None,
+    drafts: Drafts | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Convolves N sequences of any lengths, and returns `out`.
+
+    The arguments not listed here mean what they do in `prefill`.
+
+    Args:
+        x: [T, C] or [B, S, C], with any strides. One token for each sequence is [N, 1, C].
+        out: Like x, by default a new contiguous tensor. Except for a tree it may be x itself,
+            which on CUDA suits only short sequences. Rows of padding become zero.
+        checkpoints: Without a pool.
+        drafts: Without `slots` or `states`. A token's history follows `parents`. With `accepted`, a
+            sequence of S tokens finds its history from column accepted[n] - 1 on, or is padding if
+            there is none there. It leaves the last W - 2 of that, and then its own inputs, in
+            W - 2 + S columns.
+    """
+    try:
+        if out is None:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        _gdn_ops.causal_conv[_native.route(out)](
+            x, out, *conv, offsets, state_indices, has_initial_state, final_state_indices,
+            update_state, null_slot, *(_NO_CHECKPOINTS if checkpoints is None else checkpoints),
+            drafts is not None, *(_NO_DRAFTS if drafts is None else drafts),
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(causal_conv)
+        raise
+    return out
+
+
+def gated_rms_norm(x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
+    """Normalises and gates the rows of x, and returns `out`.
+
+    Args:
+        x: [T, V], [T, heads, V] or [B, S, heads, V], where one stride walks B and S and the last
+            axis is contiguous.
+        out: Like x, by default a new tensor. It may be x itself.
+    """
+    try:
+        if out is None:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        _gdn_ops.gated_rms_norm[_native.route(out)](x, *norm, out)
+    except Exception:
+        _errors.blame(gated_rms_norm)
+        raise
+    return out
+
+
+def layer(
+    qkv: Tensor,
+    conv: Conv,
+    norm: Norm | None = None,
+    *,
+    state: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_state_indices: Tensor | None = None,
+    decay_form: DecayForm = "log",
+    lower_bound: float = -5.0,
+    beta_form: BetaForm = "linear",
+    update_rule: UpdateRule = "delta",
+    scale: float | None = None,
+    l2_norm: bool = False,
+    l2_norm_eps: float = 1e-6,
+    update_state: bool = True,
+    null_slot: int = -1,
+    batch_invariant: bool = False,
+    journal: Journal | None = None,
+    checkpoints: Checkpoints | None = None,
+    decodes: int = 0,
+    drafts: Drafts | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Runs a prefill, a decode, a batch of both or a verify, and returns `out`.
+
+    The arguments not listed here mean what they do in `prefill`. Its offsets, indices, flags
+    and checkpoints serve the convolution too, whose pools have as many slots as the recurrence's.
+
+    Args:
+        qkv: [T, C] or [B, S, C], as the projection left it. [N, 1, C] is a decode.
+        norm: Applied to `out`, which is [tokens, HV, V].
+        decodes: The caller's word that the first so many sequences have one token each, and no
+            checkpoints. Their offsets are not read. Without offsets it is 0, or T for T decodes.
+        drafts: These make the call a verify. With `accepted`, the convolution's slot is
+            slots[n, 0], and is used as in `causal_conv`.
+        workspace: A uint8 vector of at least `layer_workspace_bytes` bytes. Without it, what the
+            call needs comes from PyTorch's allocator.
+    """
+    try:
+        if out is None:
+            out = _new_output("gdn.layer", None, qkv, state)
+        _gdn_ops.layer[_native.route(out)](
+            None, None, None, qkv, out, g, beta, a_log, dt_bias, offsets,
+            state, state_indices, has_initial_state, None, final_state_indices,
+            decay_form, lower_bound, beta_form, update_rule, scale, l2_norm, l2_norm_eps,
+            update_state, null_slot, batch_invariant, backend,
+            *(_NO_JOURNAL if journal is None else journal),
+            *(_NO_CHECKPOINTS if checkpoints is None else checkpoints), *conv,
+            norm is not None, *(_NO_NORM if norm is None else norm), decodes,
+            drafts is not None, *(_NO_DRAFTS if drafts is None else drafts), workspace,
+        )  # fmt: skip
+    except Exception:
+        _errors.blame(layer)
+        raise
+    return out
 
 
 def _typed_like(_: Callable[_P, Any]) -> Callable[[Callable[..., int]], Callable[_P, int]]:
@@ -328,31 +515,40 @@ def _typed_like(_: Callable[_P, Any]) -> Callable[[Callable[..., int]], Callable
 @_typed_like(prefill)
 def prefill_workspace_bytes(*args: Any, **kwargs: Any) -> int:
     """The workspace that `prefill` needs for these arguments, whatever the tensors contain."""
-    call = inspect.signature(prefill).bind(*args, **kwargs)
+    return _measure(prefill, _gdn_ops.prefill_workspace_bytes, args, kwargs)
+
+
+@_typed_like(layer)
+def layer_workspace_bytes(*args: Any, **kwargs: Any) -> int:
+    """The workspace that `layer` needs for these arguments, whatever the tensors contain."""
+    return _measure(layer, _gdn_ops.layer_workspace_bytes, args, kwargs)
+
+
+def _measure(
+    function: Callable[..., Tensor], size: Callable[..., int], args: Any, kwargs: Any
+) -> int:
+    call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments
-    if given["out"] is None:
-        given["out"] = _new_output("gdn.prefill", given["v"], given["qkv"], given["state"])
-    *values, journal, lower_bound, batch_invariant, checkpoints, _ = given.values()
-    size: int = _gdn_ops.prefill_workspace_bytes(
-        *values,
-        lower_bound,
-        batch_invariant,
-        *(journal or _NO_JOURNAL),
-        *(checkpoints or _NO_CHECKPOINTS),
-    )
-    return size
+    try:
+        if given["out"] is None:
+            operator = f"gdn.{function.__name__}"
+            given["out"] = _new_output(operator, given.get("v"), given["qkv"], given["state"])
+        return size(given)
+    except Exception:
+        _errors.check_types(function, given)
+        raise
 
 
 def _new_output(
     operator: str, v: Tensor | None, qkv: Tensor | None, state: Tensor | None
 ) -> Tensor:
-    if isinstance(v, Tensor):
+    if v is not None:
         return torch.empty_like(v, memory_format=torch.contiguous_format)
-    if not isinstance(qkv, Tensor):
-        raise ValueError(f"{operator}: v: expected a tensor, or else qkv, got {type(v).__name__}")
-    if not isinstance(state, Tensor):
-        raise ValueError(f"{operator}: state: expected one with qkv, got {type(state).__name__}")
+    if qkv is None:
+        raise ValueError(f"{operator}: v: expected a tensor, or else qkv, got None")
+    if state is None:
+        raise ValueError(f"{operator}: state: expected one with qkv, got None")
     # A plain tuple is quicker to slice than a torch.Size, and loose sizes are quicker to parse.
     shape = tuple(qkv.shape)[:-1] + tuple(state.shape)[1:3]
     return qkv.new_empty(*shape) if shape else qkv.new_empty(())

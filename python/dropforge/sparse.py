@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dropforge import _native, _sparse_ops
+from dropforge import Backend, _errors, _native, _sparse_ops
 from dropforge.attention import LseForm
-from dropforge.gemm import Backend
 
 __all__ = [
     "Indexer",
@@ -24,7 +23,7 @@ __all__ = [
     "pool",
     "score",
     "select",
-    "topk",
+    "top_k",
 ]
 
 _NATURAL = LseForm()
@@ -97,69 +96,87 @@ def attend(
         out: As q, with the values' width. Without `keys.v` that is by default D, up to 512.
         lse, max_logits: float32 outputs, with q's axes but the last.
     """
-    if out is None:
-        if accumulate:
-            raise ValueError("sparse.attend: out: expected a tensor to accumulate in, got None")
-        width = min(q.shape[-1], 512) if keys.v is None else keys.v.shape[-1]
-        out = q.new_empty(*q.shape[:-1], width)
-    _sparse_ops.attend[_native.route(out)](
-        q,
-        q_rotary,
-        *keys,
-        extra_keys is not None,
-        *((None,) * 8 if extra_keys is None else extra_keys),
-        out,
-        lse,
-        max_logits,
-        sinks,
-        scale,
-        out_scale,
-        gate,
-        sigmoid,
-        accumulate,
-        *lse_form,
-    )
+    try:
+        if out is None:
+            if accumulate:
+                raise ValueError("sparse.attend: out: expected a tensor to accumulate in, got None")
+            width = min(q.shape[-1], 512) if keys.v is None else keys.v.shape[-1]
+            out = q.new_empty(*q.shape[:-1], width)
+        _sparse_ops.attend[_native.route(out)](
+            q,
+            q_rotary,
+            *keys,
+            extra_keys is not None,
+            *((None,) * 8 if extra_keys is None else extra_keys),
+            out,
+            lse,
+            max_logits,
+            sinks,
+            scale,
+            out_scale,
+            gate,
+            sigmoid,
+            accumulate,
+            *lse_form,
+        )
+    except Exception:
+        _errors.blame(attend)
+        raise
     return out
 
 
 def append(x: Tensor, slots: Tensor, cache: Tensor) -> None:
     """Quantises x, [T, columns], into the slots [T] of a packed cache. -1 is not written."""
-    _sparse_ops.append[_native.route(cache)](x, slots, cache)
+    try:
+        _sparse_ops.append[_native.route(cache)](x, slots, cache)
+    except Exception:
+        _errors.blame(append)
+        raise
 
 
-def pool(cache: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+def pool(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Returns [G, Hkv, D]: the mean of the cache's slots[g], of [G, n], but for those out of range.
 
     For a cache that is FP8 or packed, give `out`.
     """
-    if out is None:
-        out = cache.new_empty(*slots.shape[:1], *cache.shape[2:])
-    _sparse_ops.pool[_native.route(out)](cache, slots, out)
+    try:
+        if out is None:
+            out = cache.new_empty(*slots.shape[:1], *cache.shape[2:])
+        _sparse_ops.pool[_native.route(out)](cache, slots, out)
+    except Exception:
+        _errors.blame(pool)
+        raise
     return out
 
 
 def score(
     indexer: Indexer,
-    out: Tensor,
     lengths: Tensor | None = None,
     *,
     starts: Tensor | None = None,
     group: int = 1,
     clean: bool = True,
     from_start: bool = False,
+    out: Tensor,
 ) -> Tensor:
     """Writes the scores of each row's keys to `out`, a float32 [T, N], and returns that.
 
     Args:
-        lengths, starts, group: As for `topk`.
+        lengths, starts, group: As for `top_k`.
         clean: Whether other columns get minus infinity. If not, they are not written.
         from_start: Column 0 is the row's first key, and not key 0.
     """
-    _sparse_ops.score[_native.route(out)](*indexer, starts, lengths, group, out, clean, from_start)
+    try:
+        _sparse_ops.score[_native.route(out)](
+            *indexer, starts, lengths, group, out, clean, from_start
+        )
+    except Exception:
+        _errors.blame(score)
+        raise
     return out
 
 
-def topk(
+def top_k(
     scores: Tensor,
     k: int,
     lengths: Tensor | None = None,
@@ -185,10 +202,14 @@ def topk(
         counts: [T]. A row takes only this many.
         pinned: So many of a row's first and last columns beat all others.
     """
-    out = _indices("sparse.topk", scores, k, group, out)
-    _sparse_ops.topk[_native.route(out)](
-        scores, starts, lengths, group, out, counts, *pinned, *_translation(slots)
-    )
+    try:
+        out = _indices("sparse.top_k", scores, k, group, out)
+        _sparse_ops.top_k[_native.route(out)](
+            scores, starts, lengths, group, out, counts, *pinned, *_translation(slots)
+        )
+    except Exception:
+        _errors.blame(top_k)
+        raise
     return out
 
 
@@ -204,11 +225,15 @@ def select(
     slots: Slots | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns `topk` of the indexer's scores, of which 128 MiB or one row exist at a time."""
-    out = _indices("sparse.select", indexer.q, k, group, out)
-    _sparse_ops.select[_native.route(out)](
-        *indexer, starts, lengths, group, out, counts, *pinned, *_translation(slots)
-    )
+    """Returns `top_k` of the indexer's scores, of which 128 MiB or one row exist at a time."""
+    try:
+        out = _indices("sparse.select", indexer.q, k, group, out)
+        _sparse_ops.select[_native.route(out)](
+            *indexer, starts, lengths, group, out, counts, *pinned, *_translation(slots)
+        )
+    except Exception:
+        _errors.blame(select)
+        raise
     return out
 
 
@@ -223,7 +248,7 @@ def nsa(
     offsets: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_counts: Tensor | None = None,
-    most_blocks: int = 16,
+    max_blocks: int = 16,
     block_size: int = 64,
     window_size: int = 0,
     scale: float | None = None,
@@ -239,30 +264,34 @@ def nsa(
             second is by default 1, and a window needs the third.
         offsets: [B + 1]. A token that no sequence has gives zeros.
         block_indices: [tokens, Hkv or 1, n], counted in the token's sequence; -1 is skipped.
-            Without them, `most_blocks` are chosen by the compressed branch's probabilities.
+            Without them, `max_blocks` are chosen by the compressed branch's probabilities.
         block_counts: [tokens, Hkv or 1]: only so many blocks count.
         window_size: With the token itself, or 0 for no window.
         scale: Positive; by default 1 / sqrt(D).
     """
-    if out is None:
-        out = q.new_empty((*q.shape[:-1], *v.shape[-1:]))
-    _sparse_ops.nsa[_native.route(out)](
-        q,
-        k,
-        v,
-        out,
-        offsets,
-        g_cmp,
-        g_slc,
-        g_swa,
-        block_indices,
-        block_counts,
-        most_blocks,
-        block_size,
-        window_size,
-        scale,
-        backend,
-    )
+    try:
+        if out is None:
+            out = q.new_empty((*q.shape[:-1], *v.shape[-1:]))
+        _sparse_ops.nsa[_native.route(out)](
+            q,
+            k,
+            v,
+            out,
+            offsets,
+            g_cmp,
+            g_slc,
+            g_swa,
+            block_indices,
+            block_counts,
+            max_blocks,
+            block_size,
+            window_size,
+            scale,
+            backend,
+        )
+    except Exception:
+        _errors.blame(nsa)
+        raise
     return out
 
 

@@ -23,11 +23,11 @@ class KeysReader {
 
   void operator()(const Ragged& layout) const {
     r_.keys = Requests::Keys::kRagged;
-    r_.k_offsets = Counts(check_.indices("k_offsets", layout.offsets, r_.count + 1));
+    r_.k_offsets = Counts(check_.indices("keys.offsets", layout.offsets, r_.count + 1));
   }
 
   void operator()(const PageTable& layout) const {
-    Indices row = check_table(check_, "page_table", layout.pages, r_.count);
+    Indices row = check_table(check_, "keys.pages", layout.pages, r_.count);
     r_.table_stride = r_.count > 1 ? layout.pages.strides[0] * row.size() : 0;
     row.stride = layout.pages.shape[1] > 1 ? layout.pages.strides[1] : 0;
     r_.table = Counts(row);
@@ -35,12 +35,12 @@ class KeysReader {
   }
 
   void operator()(const PageLists& layout) const {
-    r_.k_offsets = Counts(check_.indices("page_offsets", layout.offsets, r_.count + 1));
-    r_.table = Counts(check_.indices("pages", layout.pages, layout.pages.shape[0]));
-    check_.range("pages", layout.pages.shape[0], 0, kNoBound, " elements");
+    r_.k_offsets = Counts(check_.indices("keys.offsets", layout.offsets, r_.count + 1));
+    r_.table = Counts(check_.indices("keys.pages", layout.pages, layout.pages.shape[0]));
+    check_.range("keys.pages", layout.pages.shape[0], 0, kNoBound, " elements");
     if (layout.last_page_lengths) {
       r_.last_page_lengths =
-          Counts(check_.indices("last_page_lengths", *layout.last_page_lengths, r_.count));
+          Counts(check_.indices("keys.last_page_lengths", *layout.last_page_lengths, r_.count));
     }
     set_pages(Requests::Keys::kPageLists, layout.pages);
   }
@@ -132,8 +132,7 @@ void check_operands(const Checker& check, const Args& args, Params& p) {
 Heads check_scales(const Checker& check, const char* name, const std::optional<Tensor>& t,
                    const Params& p) {
   if (!t) return {};
-  check.floats(name, *t);
-  check.shape(name, *t, {}, {p.requests.count, p.k.heads});
+  check.floats(name, *t, {}, {p.requests.count, p.k.heads});
   return {.data = t->data,
           .dtype = t->dtype,
           .outer_stride = t->strides[0],
@@ -153,12 +152,9 @@ Call validate(const Args& args) {
   p.ending = check_ending(check, args.out, args.lse, args.sinks, args.lse_form);
 
   p.scale = args.scale.value_or(1 / std::sqrt(static_cast<float>(p.q.width + p.q_rotary.width)));
-  check.finite("scale", p.scale);
-  check.finite("softcap", p.softcap = args.softcap);
+  check.positive("scale", p.scale);
+  check.not_negative("softcap", p.softcap = args.softcap);
   check.finite("out_scale", p.out_scale = args.out_scale);
-  if (p.scale <= 0) check.fail("scale", "a positive number", to_string(p.scale));
-  if (p.softcap < 0)
-    check.fail("softcap", "a positive number, or 0 for none", to_string(p.softcap));
   check.range("max_sms", args.max_sms, 0, kNoBound);
   check.range("max_q_length", args.max_q_length, 0, kNoBound);
   const bool promised = args.q_offsets && args.max_q_length > 0;

@@ -6,7 +6,7 @@
 
 #include "dropforge/rope.h"
 #include "ffi/call.h"
-#include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -24,11 +24,11 @@ attention::Keys read_keys(Call& call) {
   // A braced list is evaluated from left to right.
   switch (call.choice<int>("keys", {"batched", "ragged", "page_table", "page_lists"})) {
     case 0: call.skip_nones(3); return attention::Batched{};
-    case 1: return attention::Ragged{only_tensor("k_offsets")};
-    case 2: return attention::PageTable{only_tensor("page_table")};
+    case 1: return attention::Ragged{only_tensor("keys.offsets")};
+    case 2: return attention::PageTable{only_tensor("keys.pages")};
     default:
-      return attention::PageLists{call.tensor("page_offsets"), call.tensor("pages"),
-                                  call.optional_tensor("last_page_lengths")};
+      return attention::PageLists{call.tensor("keys.offsets"), call.tensor("keys.pages"),
+                                  call.optional_tensor("keys.last_page_lengths")};
   }
 }
 
@@ -38,10 +38,6 @@ std::optional<attention::Rotary> read_rotary(Call& call) {
   }
   if (!call.skip_none()) call.refuse("rotary.q", "a tensor, as there is rotary.k", "None");
   return std::nullopt;
-}
-
-attention::LseForm read_lse_form(Call& call) {
-  return {call.flag("lse_form.base_2"), call.real("lse_form.empty")};
 }
 
 Any attention_attend(PackedArgs packed) {
@@ -82,35 +78,29 @@ Any attention_merge(PackedArgs packed) {
                             .lse_form = read_lse_form(call)};
   std::vector<attention::Partial> partials;
   while (!call.at_end()) {
-    partials.push_back({call.tensor("a partial's out"), call.tensor("a partial's lse")});
+    partials.push_back({call.tensor("partials.out"), call.tensor("partials.lse")});
   }
   args.partials = partials;
   attention::merge(args, current_stream(args.out.device));
   return nullptr;
 }
 
-/// A flag, and then the fields or None for each.
-std::optional<attention::Rotation> read_rotation(Call& call) {
-  if (call.flag("rotation")) {
-    return attention::Rotation{call.tensor("cos"), call.tensor("sin"), call.flag("interleaved")};
-  }
-  call.skip_nones(3);
-  return std::nullopt;
+attention::Rotation read_rotation(Call& call) {
+  return {call.tensor("rotation.cos"), call.tensor("rotation.sin"),
+          call.flag("rotation.interleaved")};
 }
 
-/// It comes last, so its fields are not read if its flag is false.
-std::optional<attention::Cache> read_cache(Call& call) {
-  if (!call.flag("cache")) return std::nullopt;
-  attention::Cache cache{.k = call.cache_tensor("k_cache")};
-  if (!call.skip_none()) cache.v = call.cache_tensor("v_cache");
-  if (const std::optional<Tensor> slots = call.optional_tensor("slots")) {
-    if (!call.skip_none()) call.refuse("page_table", "None, as there are slots", "both");
+attention::Cache read_cache(Call& call) {
+  attention::Cache cache{.k = call.cache_tensor("cache.k"),
+                         .v = call.optional_cache_tensor("cache.v")};
+  if (const std::optional<Tensor> slots = call.optional_tensor("cache.slots")) {
+    if (!call.skip_none()) call.refuse("cache.page_table", "None, as there are slots", "both");
     cache.places = attention::Slots{*slots};
   } else {
-    cache.places = attention::AtPositions{call.optional_tensor("page_table")};
+    cache.places = attention::AtPositions{call.optional_tensor("cache.page_table")};
   }
-  cache.k_scale = call.optional_tensor("k_scale");
-  cache.v_scale = call.optional_tensor("v_scale");
+  cache.k_scale = call.optional_tensor("cache.k_scale");
+  cache.v_scale = call.optional_tensor("cache.v_scale");
   return cache;
 }
 
@@ -122,8 +112,8 @@ Any attention_rope_and_append(PackedArgs packed) {
                                  .q_out = call.optional_tensor("q_out"),
                                  .k_out = call.optional_tensor("k_out"),
                                  .positions = call.optional_tensor("positions"),
-                                 .rotation = read_rotation(call),
-                                 .cache = read_cache(call)};
+                                 .rotation = call.optional("rotation", 3, read_rotation),
+                                 .cache = call.optional("cache", 6, read_cache)};
   const Device device = args.q.value_or(args.k.value_or(Tensor{})).device;
   attention::rope_and_append(args, current_stream(device));
   return nullptr;

@@ -3,9 +3,8 @@
 
 #include <optional>
 
-#include "ffi/activation.h"
 #include "ffi/call.h"
-#include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -15,16 +14,10 @@ using tvm::ffi::PackedArgs;
 
 /// The activation is there even if the weights are None.
 std::optional<dense::Gate> read_dense_gate(Call& call) {
-  std::optional<Tensor> weights;
-  if (!call.skip_none()) weights = call.cache_tensor("gate");
+  const std::optional<Tensor> weights = call.optional_cache_tensor("gate");
   const Activation activation = read_activation(call);
   if (!weights) return std::nullopt;
   return dense::Gate{*weights, activation};
-}
-
-std::optional<int> read_num_sms(Call& call) {
-  if (call.skip_none()) return std::nullopt;
-  return call.int32("num_sms");
 }
 
 Any dense_multiply(PackedArgs packed) {
@@ -36,7 +29,7 @@ Any dense_multiply(PackedArgs packed) {
                          .alpha = call.real("alpha"),
                          .beta = call.real("beta"),
                          .gate = read_dense_gate(call),
-                         .num_sms = read_num_sms(call),
+                         .max_sms = call.int32("max_sms"),
                          .backend = read_backend(call)};
   const Scratch scratch(dense::workspace_bytes(args), args.out.device);
   dense::multiply(args, scratch.workspace(), current_stream(args.out.device));
@@ -51,7 +44,7 @@ Any dense_mlp(PackedArgs packed) {
                             .down = call.tensor("down"),
                             .out = call.tensor("out"),
                             .activation = read_activation(call),
-                            .num_sms = read_num_sms(call),
+                            .max_sms = call.int32("max_sms"),
                             .backend = read_backend(call)};
   const Scratch scratch(dense::workspace_bytes(args), args.out.device);
   dense::mlp(args, scratch.workspace(), current_stream(args.out.device));

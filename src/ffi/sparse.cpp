@@ -7,7 +7,7 @@
 #include "dropforge/nsa.h"
 #include "dropforge/select.h"
 #include "ffi/call.h"
-#include "ffi/operands.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -15,27 +15,20 @@ namespace {
 using tvm::ffi::Any;
 using tvm::ffi::PackedArgs;
 
-std::optional<Tensor> optional_cache(Call& call, const char* name) {
-  if (call.skip_none()) return std::nullopt;
-  return call.cache_tensor(name);
-}
-
 // A braced list is evaluated from left to right.
 sparse::Selection read_selection(Call& call) {
   return {.k = call.packable_tensor("k"),
           .indices = call.tensor("indices"),
-          .v = optional_cache(call, "v"),
-          .k_rotary = optional_cache(call, "k_rotary"),
+          .v = call.optional_cache_tensor("v"),
+          .k_rotary = call.optional_cache_tensor("k_rotary"),
           .lengths = call.optional_tensor("lengths"),
           .starts = call.optional_tensor("starts"),
           .ends = call.optional_tensor("ends"),
           .run = call.int32("run")};
 }
 
-std::optional<sparse::Selection> read_extra_keys(Call& call) {
-  if (call.flag("extra_keys")) return call.members_of("extra_keys", read_selection);
-  call.skip_nones(8);
-  return std::nullopt;
+sparse::Selection read_extra_keys(Call& call) {
+  return call.members_of("extra_keys", read_selection);
 }
 
 std::optional<sparse::Gate> read_output_gate(Call& call) {
@@ -49,7 +42,7 @@ Any sparse_attend(PackedArgs packed) {
   const sparse::Args args{.q = call.tensor("q"),
                           .q_rotary = call.optional_tensor("q_rotary"),
                           .keys = call.members_of("keys", read_selection),
-                          .extra_keys = read_extra_keys(call),
+                          .extra_keys = call.optional("extra_keys", 8, read_extra_keys),
                           .out = call.tensor("out"),
                           .lse = call.optional_tensor("lse"),
                           .max_logits = call.optional_tensor("max_logits"),
@@ -58,7 +51,7 @@ Any sparse_attend(PackedArgs packed) {
                           .out_scale = call.real("out_scale"),
                           .gate = read_output_gate(call),
                           .accumulate = call.flag("accumulate"),
-                          .lse_form = {call.flag("lse_form.base_2"), call.real("lse_form.empty")}};
+                          .lse_form = read_lse_form(call)};
   sparse::attend(args, current_stream(args.q.device));
   return nullptr;
 }
@@ -98,12 +91,14 @@ sparse::Ranges read_ranges(Call& call) {
 }
 
 sparse::Choice read_choice(Call& call) {
-  return {.indices = call.tensor("out"),
-          .counts = call.optional_tensor("counts"),
-          .pinned_first = call.int32("pinned"),
-          .pinned_last = call.int32("pinned"),
-          .paging = read_paging(call, "slot_table"),
-          .page_size = call.int32("page_size")};
+  const sparse::Choice choice{.indices = call.tensor("out"),
+                              .counts = call.optional_tensor("counts"),
+                              .pinned_first = call.int32("pinned"),
+                              .pinned_last = call.int32("pinned"),
+                              .paging = read_paging(call, "slots.table"),
+                              .page_size = call.int32("page_size")};
+  if (!choice.paging && choice.page_size != 0) call.refuse("slots.table", "a tensor", "None");
+  return choice;
 }
 
 Any sparse_score(PackedArgs packed) {
@@ -115,8 +110,8 @@ Any sparse_score(PackedArgs packed) {
   return nullptr;
 }
 
-Any sparse_topk(PackedArgs packed) {
-  Call call("sparse.topk", packed);
+Any sparse_top_k(PackedArgs packed) {
+  Call call("sparse.top_k", packed);
   const Tensor scores = call.tensor("scores");
   const sparse::Ranges ranges = read_ranges(call);
   sparse::top_k(scores, ranges, read_choice(call), current_stream(scores.device));
@@ -146,7 +141,7 @@ Any sparse_nsa(PackedArgs packed) {
                              .g_swa = call.optional_tensor("g_swa"),
                              .block_indices = call.optional_tensor("block_indices"),
                              .block_counts = call.optional_tensor("block_counts"),
-                             .most_blocks = call.int32("most_blocks"),
+                             .max_blocks = call.int32("max_blocks"),
                              .block_size = call.int32("block_size"),
                              .window_size = call.int32("window_size"),
                              .scale = call.optional_real("scale"),
@@ -162,7 +157,7 @@ DROPFORGE_FFI_EXPORT(sparse_attend)
 DROPFORGE_FFI_EXPORT(sparse_append)
 DROPFORGE_FFI_EXPORT(sparse_pool)
 DROPFORGE_FFI_EXPORT(sparse_score)
-DROPFORGE_FFI_EXPORT(sparse_topk)
+DROPFORGE_FFI_EXPORT(sparse_top_k)
 DROPFORGE_FFI_EXPORT(sparse_select)
 DROPFORGE_FFI_EXPORT(sparse_nsa)
 

@@ -1,35 +1,24 @@
 // Each refusal says what is wrong, and comes before any write.
 #include <cmath>
-#include <functional>
 #include <string>
 
 #include "attention/scene.h"
-#include "dropforge/error.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
 
 using attention::Args;
 
-struct Mistake {
-  const char* message;  ///< how it starts, after the operator's name
-  std::function<void(Args&)> commit;
-};
-
 class Refusals : public TargetTest {
  protected:
-  static void expect_refused(Cache cache, std::initializer_list<Mistake> mistakes) {
+  static void expect_refused(Cache cache, std::initializer_list<Mistake<Args>> mistakes) {
     AttentionScene scene(GetParam(), {.requests = {{3, 70}, {1, 5}}, .cache = cache});
     for (const auto& [message, commit] : mistakes) {
       Args args = scene.args();
       commit(args);
-      std::string said = "nothing";
-      try {
-        attention::attend(args, scene.workspace());
-      } catch (const ArgumentError& error) {
-        said = error.what();
-      }
-      EXPECT_TRUE(said.starts_with(std::string("attention.attend: ") + message)) << said;
+      EXPECT_TRUE(refused([&] { attention::attend(args, scene.workspace()); },
+                          "attention.attend: " + message));
     }
     EXPECT_TRUE(scene.is_untouched());
   }
@@ -76,18 +65,18 @@ TEST_P(Refusals, OfTables) {
   };
   expect_refused(
       Cache::kPageTable,
-      {{"page_table: expected shape [2, 5], got [1, 5]", [&](Args& x) { table(x).shape[0] = 1; }},
-       {"page_table: expected a matrix, got [2]", [&](Args& x) { table(x).rank = 1; }},
-       {"page_table: expected dtype int32 or int64",
+      {{"keys.pages: expected shape [2, 5], got [1, 5]", [&](Args& x) { table(x).shape[0] = 1; }},
+       {"keys.pages: expected 2 axes, got shape [2]", [&](Args& x) { table(x).rank = 1; }},
+       {"keys.pages: expected dtype int32 or int64",
         [&](Args& x) { table(x).dtype = DType::kFloat32; }},
        {"k_lengths: expected shape [2], got [1]", [](Args& x) { x.k_lengths->shape[0] = 1; }},
        {"k: expected 1 to 536870912 rows in a page, got 0",
         [](Args& x) { x.k.shape[1] = x.v.shape[1] = 0; }}});
   const auto lists = [](Args & x) -> auto& { return std::get<attention::PageLists>(x.keys); };
   expect_refused(Cache::kPageLists,
-                 {{"page_offsets: expected shape [3], got [2]",
+                 {{"keys.offsets: expected shape [3], got [2]",
                    [&](Args& x) { lists(x).offsets.shape[0] = 2; }},
-                  {"last_page_lengths: expected shape [2], got [3]",
+                  {"keys.last_page_lengths: expected shape [2], got [3]",
                    [&](Args& x) { lists(x).last_page_lengths = lists(x).offsets; }}});
 }
 

@@ -1,32 +1,15 @@
 // Each refusal says what is wrong, and comes before any write.
 #include <cmath>
-#include <functional>
 #include <string>
 
 #include "dense/product.h"
-#include "dropforge/error.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
 
 using dense::Args;
 using dense::MlpArgs;
-
-template <class Arguments>
-struct Mistake {
-  std::string message;  ///< how it starts, after the operator's name
-  std::function<void(Arguments&)> commit;
-};
-
-void expect_refused(const std::string& start, const std::function<void()>& call) {
-  std::string said = "nothing";
-  try {
-    call();
-  } catch (const ArgumentError& error) {
-    said = error.what();
-  }
-  EXPECT_TRUE(said.starts_with(start)) << said << "\nis not: " << start;
-}
 
 class Refusals : public TargetTest {};
 DROPFORGE_ON_BOTH_DEVICES(Refusals);
@@ -36,7 +19,7 @@ TEST_P(Refusals, Multiply) {
   const auto gated = [](Args& c) -> dense::Gate& { return c.gate.emplace(dense::Gate{c.b}); };
   const Mistake<Args> mistakes[] = {
       {"a: expected dtype float32, float16, bf", [](Args& c) { c.a.dtype = DType::kUInt8; }},
-      {"a: expected a matrix, got [3]", [](Args& c) { c.a.rank = 1; }},
+      {"a: expected 2 axes, got shape [3]", [](Args& c) { c.a.rank = 1; }},
       {"a: expected sizes of at most 2^30", [](Args& c) { c.a.shape[0] = (1 << 30) + 1; }},
       {"b: expected dtype bfloat16, got float16", [](Args& c) { c.b.dtype = DType::kFloat16; }},
       {"b: expected shape [4, 5], got [4, 6]", [](Args& c) { c.b.shape[1] = 6; }},
@@ -51,16 +34,17 @@ TEST_P(Refusals, Multiply) {
       {"bias: expected shape [4], got [3]", [](Args& c) { c.bias->shape[0] = 3; }},
       {"alpha: expected a finite number", [](Args& c) { c.alpha = NAN; }},
       {"beta: expected a finite number", [](Args& c) { c.beta = INFINITY; }},
-      {"num_sms: expected 1 to", [](Args& c) { c.num_sms = 0; }},
+      {"max_sms: expected 0 to", [](Args& c) { c.max_sms = -1; }},
       {"gate: expected shape [4, 5], got [3, 5]", [&](Args& c) { gated(c).weights = c.a; }},
-      {"activation: expected a known one", [&](Args& c) { gated(c).activation = Activation{9}; }},
+      {"activation: expected one of its enumerators, got 9",
+       [&](Args& c) { gated(c).activation = Activation{9}; }},
       {"bias: expected none, as there is a gate", [&](Args& c) { gated(c); }},
       {"beta: expected 0, as there is a gate", [&](Args& c) { gated(c), c.bias = {}, c.beta = 1; }},
   };
   for (const Mistake<Args>& mistake : mistakes) {
     Args args = product.args();
     mistake.commit(args);
-    expect_refused("dense.multiply: " + mistake.message, [&] { dense::multiply(args); });
+    EXPECT_TRUE(refused([&] { dense::multiply(args); }, "dense.multiply: " + mistake.message));
   }
   EXPECT_TRUE(product.wrote_nothing());
 }
@@ -80,7 +64,7 @@ TEST_P(Refusals, Mlp) {
   for (const Mistake<MlpArgs>& mistake : mistakes) {
     MlpArgs args = right;
     mistake.commit(args);
-    expect_refused("dense.mlp: " + mistake.message, [&] { dense::mlp(args, {}); });
+    EXPECT_TRUE(refused([&] { dense::mlp(args, {}); }, "dense.mlp: " + mistake.message));
   }
   EXPECT_TRUE(product.wrote_nothing());
 }

@@ -1,33 +1,16 @@
 // Each refusal says what is wrong, and comes before any write.
 #include <cmath>
-#include <functional>
 #include <string>
 
-#include "dropforge/error.h"
 #include "experts/block.h"
 #include "experts/product.h"
+#include "support/refusal.h"
 
 namespace dropforge::test {
 namespace {
 
 using gemm::GroupedArgs;
 using moe::LayerArgs;
-
-template <class Args>
-struct Mistake {
-  const char* message;  ///< how it starts, after the operator's name
-  std::function<void(Args&)> commit;
-};
-
-void expect_refusal(const std::string& start, const std::function<void()>& call) {
-  std::string said = "nothing";
-  try {
-    call();
-  } catch (const ArgumentError& error) {
-    said = error.what();
-  }
-  EXPECT_EQ(said.substr(0, start.size()), start) << said;
-}
 
 class Refusals : public TargetTest {
  protected:
@@ -37,8 +20,8 @@ class Refusals : public TargetTest {
     for (const auto& [message, commit] : mistakes) {
       GroupedArgs args = product.args();
       commit(args);
-      expect_refusal(std::string("gemm.grouped: ") + message,
-                     [&] { gemm::multiply(args, product.workspace()); });
+      EXPECT_TRUE(refused([&] { gemm::multiply(args, product.workspace()); },
+                          "grouped.multiply: " + message));
     }
     EXPECT_TRUE(product.is_untouched());
   }
@@ -122,16 +105,18 @@ TEST_P(Refusals, OfALayer) {
       {"weights: expected shape [5, 3], got [5, 2]",
        [&](auto& x) { given(x).weights.shape[1] = 2; }},
       {"first_expert: expected 0 to 1019, got 1020", [](auto& x) { x.first_expert = 1020; }},
-      {"down, as the b of gemm.grouped: bias: expected shape [6, 160]",
+      {"down, as the b of grouped.multiply: bias: expected shape [6, 160]",
        [](auto& x) { x.experts.down_bias = x.out; }}};
   for (const auto& [message, commit] : mistakes) {
     LayerArgs args = block.args();
     commit(args);
-    expect_refusal(std::string("moe.layer: ") + message, [&] { moe::layer(args, scratch); });
+    EXPECT_TRUE(refused([&] { moe::layer(args, scratch); }, "moe.layer: " + message));
   }
-  expect_refusal("moe.layer: workspace: expected at least", [&] {
-    moe::layer(block.args(), {scratch.data, scratch.bytes - 1});
-  });
+  EXPECT_TRUE(refused(
+      [&] {
+        moe::layer(block.args(), {scratch.data, scratch.bytes - 1});
+      },
+      "moe.layer: workspace: expected at least"));
   EXPECT_TRUE(block.is_untouched());
 }
 

@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,9 +17,11 @@ from attending import (
     randn,
     requests,
     shuffled_table,
+    zeros,
 )
 from dropforge.attention import CAUSAL, LseForm, PageLists, PageTable, Ragged, attend, merge
 from mixture import compiled, replay
+from real_data import real_data
 from reference import ints, offsets_of
 
 
@@ -185,9 +185,8 @@ def test_one_dominant_key_in_a_long_fp8_cache(device, length):
 
 def recorded(operation):
     """The integer tensors of each workload."""
-    data = os.environ.get("DROPFORGE_TEST_DATA") or pytest.skip("DROPFORGE_TEST_DATA is not set")
     load_file = pytest.importorskip("safetensors.torch").load_file
-    root = Path(data) / "corpus" / "legacy-with-blobs"
+    root = real_data("corpus/legacy-with-blobs")
     [path] = (root / "workloads" / operation).glob("*.jsonl")
     inputs = [json.loads(line)["workload"]["inputs"] for line in path.read_text().splitlines()]
     assert inputs
@@ -232,10 +231,6 @@ def test_ltx_2(width, queries, text):
     assert_rows(out[0, rows], attended(q[0, rows], k[0], v[0])[0])
 
 
-def zeros(*shape, dtype=torch.bfloat16):
-    return torch.zeros(shape, dtype=dtype)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -243,13 +238,13 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"v": zeros(2, 8, 2, 520)}, "v: .*head size.*520"),
         ({"q": zeros(2, 1, 4, 64, dtype=E4M3)}, "q: .*float8"),
         ({"k": zeros(2, 8, 2, 64, dtype=torch.float8_e5m2)}, "k: .*e5m2"),
-        ({"keys": PageTable(zeros(3, 1, dtype=torch.int32))}, "page_table: "),
-        ({"keys": PageTable(zeros(2, dtype=torch.int32))}, "page_table: "),
-        ({"keys": PageTable(zeros(2, 1))}, "page_table: "),
-        ({"keys": PageLists(ints([0, 1], "cpu"), ints([0], "cpu"))}, "page_offsets: "),
+        ({"keys": PageTable(zeros(3, 1, dtype=torch.int32))}, "keys.pages: "),
+        ({"keys": PageTable(zeros(2, dtype=torch.int32))}, "keys.pages: "),
+        ({"keys": PageTable(zeros(2, 1))}, "keys.pages: "),
+        ({"keys": PageLists(ints([0, 1], "cpu"), ints([0], "cpu"))}, "keys.offsets: "),
         ({"keys": zeros(2, 1, dtype=torch.int32)}, "keys: .*got Tensor"),
-        ({"rotary": (zeros(2, 1, 4, 8), None)}, "rotary.k: "),
-        ({"rotary": (None, zeros(2, 8, 2, 8))}, "rotary.q: "),
+        ({"rotary": (zeros(2, 1, 4, 8), None)}, r"rotary\[1\]: "),
+        ({"rotary": (None, zeros(2, 8, 2, 8))}, r"rotary\[0\]: "),
         ({"window": (-2, 0)}, "window.left: "),
         ({"lse": zeros(2, 4, 1, dtype=torch.float32)}, "lse: "),
         ({"backend": "fast"}, "backend: "),

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import conv1d, rms_norm, silu
 
 from dropforge import gdn
-from dropforge.gdn_layer import (
+from dropforge.gdn import (
     Conv,
     Norm,
     causal_conv,
@@ -17,11 +17,6 @@ from reference import ROUNDED_BOUND, TENSOR_CORE_BOUND, expected, ints, offsets_
 
 HEADS, SIZE, CHANNELS, SLOTS = 4, 128, 1024, 12
 FORMS = {"decay_form": "raw", "beta_form": "sigmoid", "l2_norm": True}
-
-
-@pytest.fixture(autouse=True)
-def _forget_compiled_code():
-    torch.compiler.reset()
 
 
 def model(device, columns=3):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from attending import E4M3, angles, nans, randn, shuffled_table, turned
+from attending import E4M3, angles, nans, randn, shuffled_table, turned, zeros
 from dropforge.attention import Cache, Rotation, rope_and_append
 from mixture import compiled, replay
 from narrow import assert_same_bits
@@ -245,10 +245,6 @@ def test_a_graph_that_inductor_cached_without_offsets_is_not_reused(device):
         assert torch.equal(appended(), torch.stack([k, v]))
 
 
-def zeros(*shape, dtype=torch.bfloat16):
-    return torch.zeros(shape, dtype=dtype)
-
-
 POOL, SLOTS, ANGLES = zeros(2, 4, 2, 8), zeros(3, dtype=torch.int64), zeros(5, 4)
 
 
@@ -265,23 +261,23 @@ POOL, SLOTS, ANGLES = zeros(2, 4, 2, 8), zeros(3, dtype=torch.int64), zeros(5, 4
         ({"k": zeros(2, 2, 8)}, "k"),
         ({"k": None}, "k"),
         ({"v": None}, "v"),
-        ({"v": zeros(3, 1, 8)}, "v_cache"),
+        ({"v": zeros(3, 1, 8)}, "cache.v"),
         ({"cache": None, "v": None}, "k_out"),
         ({"positions": None}, "positions"),
         ({"positions": SLOTS[:2]}, "positions"),
         ({"positions": zeros(3)}, "positions"),
-        ({"rotation": Rotation(zeros(5, 5), zeros(5, 5))}, "cos"),
-        ({"rotation": Rotation(zeros(5), zeros(5))}, "cos"),
-        ({"rotation": Rotation(ANGLES, ANGLES[:4])}, "sin"),
+        ({"rotation": Rotation(zeros(5, 5), zeros(5, 5))}, "rotation.cos"),
+        ({"rotation": Rotation(zeros(5), zeros(5))}, "rotation.cos"),
+        ({"rotation": Rotation(ANGLES, ANGLES[:4])}, "rotation.sin"),
         ({"cache": Cache(POOL, None, SLOTS)}, "v"),
-        ({"cache": Cache(POOL[0], POOL, SLOTS)}, "k_cache"),
-        ({"cache": Cache(POOL.to(torch.uint8), POOL, SLOTS)}, "k_cache"),
-        ({"cache": Cache(POOL[:, :0], POOL[:, :0], SLOTS)}, "k_cache"),
-        ({"cache": Cache(POOL, POOL[:1], SLOTS)}, "v_cache"),
-        ({"cache": Cache(POOL, POOL, SLOTS[:2])}, "slots"),
-        ({"cache": Cache(POOL, POOL, SLOTS, SLOTS[:, None])}, "page_table"),
-        ({"cache": Cache(POOL, POOL, SLOTS, k_scale=torch.ones(2))}, "k_scale"),
-        ({"cache": Cache(POOL, POOL, SLOTS, v_scale=1.0)}, "v_scale"),
+        ({"cache": Cache(POOL[0], POOL, SLOTS)}, "cache.k"),
+        ({"cache": Cache(POOL.to(torch.uint8), POOL, SLOTS)}, "cache.k"),
+        ({"cache": Cache(POOL[:, :0], POOL[:, :0], SLOTS)}, "cache.k"),
+        ({"cache": Cache(POOL, POOL[:1], SLOTS)}, "cache.v"),
+        ({"cache": Cache(POOL, POOL, SLOTS[:2])}, "cache.slots"),
+        ({"cache": Cache(POOL, POOL, SLOTS, SLOTS[:, None])}, "cache.page_table"),
+        ({"cache": Cache(POOL, POOL, SLOTS, k_scale=torch.ones(2))}, "cache.k_scale"),
+        ({"cache": Cache(POOL, POOL, SLOTS, v_scale=1.0)}, "cache.v_scale"),
         ({"cache": Cache(POOL, POOL)}, "k"),
     ],
 )

@@ -15,8 +15,7 @@ constexpr std::int64_t kMaxSide = 1 << 30;
 constexpr std::int64_t kMaxResults = std::int64_t{1} << 40;  ///< so that an int counts their tiles
 
 Matrix check_matrix(const Checker& check, const char* name, const Tensor& t) {
-  check.view(name, t);
-  if (t.rank != 2) check.fail(name, "a matrix", describe(shape_of(t)));
+  check.rank(name, t, 2);
   if (std::max(t.shape[0], t.shape[1]) > kMaxSide) {
     check.fail(name, "sizes of at most 2^30", describe(shape_of(t)));
   }
@@ -41,16 +40,14 @@ void check_results(const Checker& check, const char* name, std::int64_t rows,
 }
 
 Matrix check_out(const Checker& check, const Tensor& t, int rows, int columns) {
-  check.floats("out", t);
-  check.shape("out", t, {}, {rows, columns});
+  check.floats("out", t, {}, {rows, columns});
   check_results(check, "out", rows, columns);
   check.writable("out", t);
   return check_matrix(check, "out", t);
 }
 
 Matrix check_bias(const Checker& check, const Tensor& t, int columns) {
-  check.floats("bias", t);
-  check.shape("bias", t, {}, {columns});
+  check.floats("bias", t, {}, {columns});
   return {t.data, t.dtype, 1, columns, 0, columns > 1 ? t.strides[0] : 0};
 }
 
@@ -58,24 +55,20 @@ void add_gate(const Checker& check, const Gate& gate, Params& p) {
   check.dtype("gate", gate.weights, p.a.dtype);
   p.gate = check_matrix(check, "gate", gate.weights);
   check.shape("gate", gate.weights, {}, {p.b.rows, p.b.columns});
-  if (gate.activation > Activation::kGeluTanh) {
-    check.fail("activation", "a known one",
-               "number " + std::to_string(static_cast<int>(gate.activation)));
-  }
   p.gated = true;
-  p.activation = gate.activation;
+  p.activation = check.known("activation", gate.activation, Activation::kGeluTanh);
 }
 
-Call start_call(const Checker& check, Device device, std::optional<int> num_sms, Backend backend) {
-  if (num_sms) check.range("num_sms", *num_sms, 1, std::numeric_limits<int>::max());
-  return {.num_sms = num_sms, .backend = backend, .device = device};
+Call start_call(const Checker& check, Device device, int max_sms, Backend backend) {
+  check.range("max_sms", max_sms, 0, std::numeric_limits<int>::max());
+  return {.max_sms = max_sms, .backend = backend, .device = device};
 }
 
 }  // namespace
 
 Call validate(const Args& args) {
   const Checker check = checker_for(kMultiplyName, "a", args.a);
-  Call call = start_call(check, args.a.device, args.num_sms, args.backend);
+  Call call = start_call(check, args.a.device, args.max_sms, args.backend);
   Params& p = call.params;
   if (!is_floating(args.a.dtype) && args.a.dtype != DType::kFloat8E4M3) {
     check.fail("a", "dtype float32, float16, bfloat16 or float8_e4m3fn", dtype_name(args.a.dtype));
@@ -104,7 +97,7 @@ Call validate(const Args& args) {
 
 MlpCalls validate(const MlpArgs& args, void* workspace) {
   const Checker check = checker_for(kMlpName, "x", args.x);
-  const Call blank = start_call(check, args.x.device, args.num_sms, args.backend);
+  const Call blank = start_call(check, args.x.device, args.max_sms, args.backend);
   MlpCalls calls{blank, blank};
 
   Params& gated = calls.gated.params;
