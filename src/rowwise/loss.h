@@ -8,7 +8,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/activate.h"
+#include "core/approximate.h"
 #include "core/numbers.h"
 #include "rowwise/teams.h"
 
@@ -79,6 +79,14 @@ struct LossParams {
     for (float& v : z) v *= logit_scale;
     if (softcap == 0) return z;
     const float inverse = 1.0F / softcap;
+    // This tanh takes half the time, but its error of 1e-7 does not shrink near 0, where it
+    // would tie logits that a prediction must tell apart.
+    constexpr float kLargestQuickCap = 64;
+    if (softcap <= kLargestQuickCap && !predictions && !outputs.accuracy) {
+      DROPFORGE_UNROLL
+      for (float& v : z) v = softcap * (2 * logistic(v, 2 * inverse) - 1);
+      return z;
+    }
     DROPFORGE_UNROLL
     for (float& v : z) v = softcap * std::tanh(v * inverse);
     return z;
@@ -107,7 +115,7 @@ struct Tally {
   Sum gaps = 0;     ///< of w (pivot - z), for a pivot that the row's tallies share
 
   [[nodiscard]] DROPFORGE_HOST_DEVICE Sum powers_below(float higher) const {
-    return powers * power_of_two((peak - higher) * kLog2OfE);
+    return powers * fast_exp2((peak - higher) * kLog2E);
   }
 
   template <int N>
@@ -115,9 +123,9 @@ struct Tally {
     float higher = peak;
     DROPFORGE_UNROLL
     for (const float v : z) higher = std::fmax(higher, v);
-    Sum added = power_of_two((z[0] - higher) * kLog2OfE);
+    Sum added = fast_exp2((z[0] - higher) * kLog2E);
     DROPFORGE_UNROLL
-    for (int j = 1; j < N; ++j) added += power_of_two((z[j] - higher) * kLog2OfE);
+    for (int j = 1; j < N; ++j) added += fast_exp2((z[j] - higher) * kLog2E);
     powers = powers_below(higher) + added;
     peak = higher;
   }

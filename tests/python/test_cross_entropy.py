@@ -68,6 +68,23 @@ def test_weights_and_the_z_loss_on_the_plain_kernel(device, reduction, rows):
     assert_losses(loss, losses(logits, labels, weights, reduction, z_scale=0.5)[0])
 
 
+@pytest.mark.parametrize("cap", [0.5, 30.0, 64.0, 1e4])
+@pytest.mark.parametrize("size", [1e-6, 1.0, 100.0])
+def test_any_cap_on_logits_of_any_size(device, cap, size):
+    logits = size * randn(9, 1001, device=device, dtype=torch.float32)
+    labels, capped = labels_for(logits), cap * (logits.double() / cap).tanh()
+    loss = cross_entropy(logits, labels, reduction="none", softcap=cap)
+    assert_losses(loss, losses(capped, labels, reduction="none")[0])
+
+
+def test_a_cap_keeps_the_order_of_tiny_logits(device):
+    logits = 1e-7 * randn(9, 1001, device=device, dtype=torch.float32)
+    labels = logits.argmax(-1)
+    predictions = torch.empty_like(labels)
+    cross_entropy(logits, labels, softcap=30.0, predictions=predictions)
+    assert torch.equal(predictions, labels)
+
+
 def test_an_ignore_index_past_the_vocabulary(device):
     logits, labels = torch.randn(6, 3, device=device), ints([0, 1, 255, 0, 1, 2], device)
     logits[2] = math.nan
