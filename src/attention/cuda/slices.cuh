@@ -37,19 +37,24 @@ class Slices {
     for (int half = 0; half < 2; ++half) {
       const Query query = p.query(r, kv_head, row + 8 * half);
       const int first = member * kLoadColumns + lane % 4 * (kFp8 ? 4 : 2);
-      const auto start = [&](const Heads& t) {
-        return static_cast<const Element*>(t.data) + t.index(query.place, query.head) + first;
-      };
       const bool exists = row + 8 * half < p.rows(r);
+      // Left to the compiler, each load would find its row again, in a dozen instructions.
+      const auto fetch = [&](const Heads& t, int first_column, int end_column) {
+        auto* start =
+            static_cast<const Element*>(t.data) + t.index(query.place, query.head) + first;
+        int columns = exists ? t.width - first : 0;
+        asm("" : "+l"(start), "+r"(columns));
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        const int column = i / 2 / kLoadSteps * kTeamSize * kLoadColumns + i / 2 % kLoadSteps * 16 +
-                           i % 2 * (kFp8 ? 2 : 8);
-        const Heads& t = column < kValueColumns ? p.q : p.q_rotary;
-        const auto* pair = reinterpret_cast<const uint32_t*>(start(t) + column % kValueColumns);
-        q_[i / 2][i % 2 * 2 + half] =
-            exists && first < t.width - column % kValueColumns ? *pair : 0;
-      }
+        for (int i = 0; i < 2 * kSteps; ++i) {
+          const int column = i / 2 / kLoadSteps * kTeamSize * kLoadColumns +
+                             i / 2 % kLoadSteps * 16 + i % 2 * (kFp8 ? 2 : 8) - first_column;
+          if (column < 0 || first_column + column >= end_column) continue;
+          const auto* pair = reinterpret_cast<const uint32_t*>(start + column);
+          q_[i / 2][i % 2 * 2 + half] = column < columns ? __ldca(pair) : 0;
+        }
+      };
+      fetch(p.q, 0, kValueColumns);
+      if constexpr (kKeyColumns > kValueColumns) fetch(p.q_rotary, kValueColumns, kKeyColumns);
     }
     if constexpr (kConverts) unscale_ = {convert_row(0), convert_row(1)};
   }
