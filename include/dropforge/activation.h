@@ -11,6 +11,7 @@ enum class Activation : std::uint8_t {
   kReluSquared,  ///< its square
   kGelu,         ///< x (1 + erf(x / sqrt 2)) / 2
   kGeluTanh,     ///< x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2
+  kSigmoid,      ///< 1 / (1 + e^-x)
 };
 
 }  // namespace dropforge

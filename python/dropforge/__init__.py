@@ -20,7 +20,7 @@ __all__ = [
     "weights",
 ]
 
-Activation = Literal["silu", "relu", "relu_squared", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "relu", "relu_squared", "gelu", "gelu_tanh", "sigmoid"]
 # "general" keeps to the GPU kernels that need nothing of Hopper.
 Backend = Literal["auto", "general"]
 

@@ -6,12 +6,12 @@
 #include <numbers>
 
 #include "attention/heads.h"
+#include "core/approximate.h"
 #include "dropforge/attention.h"
 
 namespace dropforge::attention {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// sum * 2^peak. A row's sums of values have the same factor.
 struct Total {

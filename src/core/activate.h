@@ -3,38 +3,17 @@
 
 #include <cmath>
 
-#include "core/host_device.h"
+#include "core/approximate.h"
 #include "dropforge/activation.h"
 
 namespace dropforge {
-
-constexpr float kLog2OfE = 1.44269504F;
-
-/// 2^x. A card takes one instruction, which flushes subnormal results.
-DROPFORGE_HOST_DEVICE float power_of_two(float x) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return std::exp2(x);
-#endif
-}
-
-/// 1 / (1 + e^(-slope x))
-DROPFORGE_HOST_DEVICE float logistic(float x, float slope = 1.0F) {
-  float sum = 1.0F + power_of_two(x * (slope * -kLog2OfE));
-#ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sum));
-  return sum;
-#else
-  return 1.0F / sum;
-#endif
-}
 
 template <Activation kActivation>
 DROPFORGE_HOST_DEVICE float activate(float x) {
   if constexpr (kActivation == Activation::kSilu) {
     return x * logistic(x);
+  } else if constexpr (kActivation == Activation::kSigmoid) {
+    return logistic(x);
   } else if constexpr (kActivation == Activation::kRelu) {
     return x < 0.0F ? 0.0F : x;
   } else if constexpr (kActivation == Activation::kReluSquared) {
@@ -47,15 +26,21 @@ DROPFORGE_HOST_DEVICE float activate(float x) {
   }
 }
 
-DROPFORGE_HOST_DEVICE float activate(Activation activation, float x) {
+/// In place, with one choice for all of them.
+template <class Floats>
+DROPFORGE_HOST_DEVICE void activate_all(Floats& xs, Activation activation) {
+  const auto by = [&]<Activation kActivation>() {
+    DROPFORGE_UNROLL
+    for (float& x : xs) x = activate<kActivation>(x);
+  };
   switch (activation) {
-    case Activation::kSilu: return activate<Activation::kSilu>(x);
-    case Activation::kRelu: return activate<Activation::kRelu>(x);
-    case Activation::kReluSquared: return activate<Activation::kReluSquared>(x);
-    case Activation::kGelu: return activate<Activation::kGelu>(x);
-    case Activation::kGeluTanh: break;
+    case Activation::kSilu: return by.template operator()<Activation::kSilu>();
+    case Activation::kRelu: return by.template operator()<Activation::kRelu>();
+    case Activation::kReluSquared: return by.template operator()<Activation::kReluSquared>();
+    case Activation::kGelu: return by.template operator()<Activation::kGelu>();
+    case Activation::kGeluTanh: return by.template operator()<Activation::kGeluTanh>();
+    case Activation::kSigmoid: return by.template operator()<Activation::kSigmoid>();
   }
-  return activate<Activation::kGeluTanh>(x);
 }
 
 }  // namespace dropforge

@@ -9,7 +9,7 @@ namespace dropforge::ffi {
 
 inline Activation read_activation(Call& call) {
   return call.choice<Activation>("activation",
-                                 {"silu", "relu", "relu_squared", "gelu", "gelu_tanh"});
+                                 {"silu", "relu", "relu_squared", "gelu", "gelu_tanh", "sigmoid"});
 }
 
 inline Backend read_backend(Call& call) {

@@ -23,7 +23,7 @@ bool is_one_row(const std::optional<Tensor>& t) {
 }
 
 void check_options(const Checker& check, const ActivateArgs& args) {
-  check.known("activation", args.activation, Activation::kGeluTanh);
+  check.known("activation", args.activation, Activation::kSigmoid);
   check.finite("x_scale", args.x_scale);
   check.finite("out_scale", args.out_scale);
   check.finite("up_offset", args.up_offset);

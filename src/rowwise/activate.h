@@ -37,26 +37,13 @@ struct ActivateParams {
   [[nodiscard]] DROPFORGE_HOST_DEVICE Floats<N> result(Floats<N> xs, const Floats<N>& ups) const {
     DROPFORGE_UNROLL
     for (float& v : xs) v = x_scale * (v > limit ? limit : v);
-    switch (activation) {
-      case Activation::kSilu: apply<Activation::kSilu, N>(xs); break;
-      case Activation::kRelu: apply<Activation::kRelu, N>(xs); break;
-      case Activation::kReluSquared: apply<Activation::kReluSquared, N>(xs); break;
-      case Activation::kGelu: apply<Activation::kGelu, N>(xs); break;
-      case Activation::kGeluTanh: apply<Activation::kGeluTanh, N>(xs); break;
-    }
+    activate_all(xs, activation);
     DROPFORGE_UNROLL
     for (int j = 0; j < N; ++j) {
       const float clamped = std::abs(ups[j]) > limit ? std::copysign(limit, ups[j]) : ups[j];
       xs[j] *= out_scale * (clamped + up_offset);
     }
     return xs;
-  }
-
- private:
-  template <Activation kActivation, int N>
-  DROPFORGE_HOST_DEVICE static void apply(Floats<N>& xs) {
-    DROPFORGE_UNROLL
-    for (float& v : xs) v = dropforge::activate<kActivation>(v);
   }
 };
 

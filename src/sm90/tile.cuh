@@ -62,13 +62,21 @@ struct alignas(1024) Rows {
   }
 };
 
-/// Starts to copy an aligned piece from global memory, or zeros in its place.
-__device__ __forceinline__ void gather(uint4& to, const void* from, bool zeros) {
-  asm volatile(
-      "{.reg .pred z; setp.ne.b32 z, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, z;}" ::"r"(
-          shared_address(&to)),
-      "l"(from), "r"(int{zeros})
-      : "memory");
+/// Starts to copy an aligned piece of 4, 8 or 16 bytes from global memory, or zeros in its place.
+/// Only the largest can pass the L1 by.
+template <class Piece>
+__device__ __forceinline__ void gather(Piece& to, const void* from, bool zeros = false) {
+#define DROPFORGE_GATHER(level)                                                 \
+  asm volatile("{.reg .pred z; setp.ne.b32 z, %2, 0; cp.async." level           \
+               ".shared.global [%0], [%1], %3, z;}" ::"r"(shared_address(&to)), \
+               "l"(from), "r"(int{zeros}), "n"(sizeof(Piece))                   \
+               : "memory")
+  if constexpr (sizeof(Piece) == 16) {
+    DROPFORGE_GATHER("cg");
+  } else {
+    DROPFORGE_GATHER("ca");
+  }
+#undef DROPFORGE_GATHER
 }
 
 /// Ends a batch of those copies.

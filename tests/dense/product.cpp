@@ -1,5 +1,6 @@
 #include "dense/product.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -70,7 +71,7 @@ void add_variants(std::vector<Spec>& specs, Spec base, bool fp8, bool transposes
     if (spec.gate && dtype == kFp16) spec.alpha = 0.25F;  // or the product would overflow
     specs.push_back(spec);
     if (spec.gate) {
-      spec.gate = static_cast<Activation>(specs.size() / 2 % 5);
+      spec.gate = static_cast<Activation>(specs.size() / 2 % 6);
       spec.alpha = 0x1p-5F;
     } else {
       spec.bias = true, spec.alpha = 1.5F, spec.beta = a == b ? 2 : 0;
@@ -205,7 +206,9 @@ float Product::expected(int row, int column) const {
   const auto stored = [&](float x) { return round_to(spec_.out_dtype, x); };
   const float y = scaled(b_values_);
   if (spec_.gate) {
-    return stored(stored(activate(*spec_.gate, stored(scaled(gate_values_)))) * stored(y));
+    std::array gate{stored(scaled(gate_values_))};
+    activate_all(gate, *spec_.gate);
+    return stored(stored(gate[0]) * stored(y));
   }
   const float old = spec_.beta != 0 ? out_.get({row, column}) : 0;
   return stored(y + (bias_ ? bias_.get({column}) : 0) + spec_.beta * old);

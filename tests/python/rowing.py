@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "relu_squared": lambda x: x.relu().square(),
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 
 

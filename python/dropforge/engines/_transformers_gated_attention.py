@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dropforge import attention
+from dropforge import attention, rowwise
 from dropforge.engines._transformers_block import is_bare_norm, normalise
 from dropforge.engines._transformers_modules import (
     QWENS,
@@ -72,5 +72,5 @@ def forward(
     if cache is not None:
         k, v = cache.update(k, v, layer.layer_idx)
     out, scores = attend(layer, q.transpose(1, 2), k, v, mask, scaling=layer.scaling, **kwargs)
-    out = torch.sigmoid(gate).mul_(out).reshape(batch * length, layer.o_proj.in_features)
-    return product(out, weights[1]).view(x.shape), scores
+    out = rowwise.activate(gate, out, activation="sigmoid")
+    return product(out.flatten(2).flatten(0, 1), weights[1]).view(x.shape), scores

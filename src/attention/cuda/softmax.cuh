@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/params.h"
-#include "core/activations.cuh"
+#include "core/approximate.h"
 #include "core/warp.cuh"
 
 namespace dropforge::attention::cuda {

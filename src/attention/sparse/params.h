@@ -103,8 +103,7 @@ struct Params {
   DROPFORGE_HOST_DEVICE void store_logits(attention::Total total, Place token, int head) const {
     ending.store_lse(total, token, head);
     if (max_logits.data == nullptr) return;
-    static_cast<float*>(max_logits.data)[max_logits.index(token, head)] =
-        total.peak / attention::kLog2E;
+    static_cast<float*>(max_logits.data)[max_logits.index(token, head)] = total.peak / kLog2E;
   }
 
   DROPFORGE_HOST_DEVICE void store(Place token, int head, int column, float result) const {

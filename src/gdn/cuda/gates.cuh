@@ -1,9 +1,9 @@
 // A token's decay and write strength, from whichever form the caller holds.
 #pragma once
 
-#include "core/activations.cuh"
 #include "core/elements.cuh"
 #include "core/launch.cuh"
+#include "core/softplus.cuh"
 #include "gdn/params.h"
 
 namespace dropforge::gdn::cuda {

@@ -108,21 +108,6 @@ __device__ __forceinline__ void store_whole(uint2* address, uint2 x) {
   asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(x.x), "r"(x.y) : "memory");
 }
 
-/// From global to shared memory, by no register and without waiting.
-__device__ __forceinline__ void copy_later(uint4& to, const uint4* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sm90::shared_address(&to)),
-               "l"(from)
-               : "memory");
-}
-
-__device__ __forceinline__ void copy_later(uint2& to, const uint2* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(sm90::shared_address(&to)),
-               "l"(from)
-               : "memory");
-}
-
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 /// One thread's part of kStack tiles, one below the other, for pools of `State` elements. A taller
 /// stack reads less of the token for each element. Rows count from the head's first.
 template <class State, class Layout, int kStack = 1>
@@ -167,13 +152,15 @@ class Tile {
   /// Starts a fetch that takes no registers,
   __device__ void order(const Pool& pool, int64_t slot, Stash& stash) const {
     if (slot == kNoSlot) return for_quads([&](int s, int i) { quad_in(stash, s, i) = {}; });
-    for_addresses(pool, slot,
-                  [&](Bits* address, int s, int i) { copy_later(quad_in(stash, s, i), address); });
+    for_addresses(pool, slot, [&](Bits* address, int s, int i) {
+      sm90::gather(quad_in(stash, s, i), address);
+    });
   }
 
   /// and ends it.
   __device__ Stored collect(Stash& stash) const {
-    await_copies();
+    sm90::commit_gathers();
+    sm90::await_gathers<0>();
     Stored stored;
     for_quads([&](int s, int i) { stored.quads[s][i] = quad_in(stash, s, i); });
     return stored;

@@ -56,7 +56,7 @@ void add_gate(const Checker& check, const Gate& gate, Params& p) {
   p.gate = check_matrix(check, "gate", gate.weights);
   check.shape("gate", gate.weights, {}, {p.b.rows, p.b.columns});
   p.gated = true;
-  p.activation = check.known("activation", gate.activation, Activation::kGeluTanh);
+  p.activation = check.known("activation", gate.activation, Activation::kSigmoid);
 }
 
 Call start_call(const Checker& check, Device device, int max_sms, Backend backend) {

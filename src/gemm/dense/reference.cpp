@@ -19,6 +19,7 @@ constexpr int kColumns = 256;
 double activated(Activation activation, double x) {
   switch (activation) {
     case Activation::kSilu: return x / (1 + std::exp(-x));
+    case Activation::kSigmoid: return 1 / (1 + std::exp(-x));
     case Activation::kRelu: return x < 0 ? 0 : x;
     case Activation::kReluSquared: return x < 0 ? 0 : x * x;
     case Activation::kGelu: return x / 2 * std::erfc(-x / std::numbers::sqrt2);

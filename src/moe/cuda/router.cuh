@@ -7,10 +7,10 @@
 #include <climits>
 #include <cstring>
 
-#include "core/activate.h"
-#include "core/activations.cuh"
+#include "core/approximate.h"
 #include "core/elements.cuh"
 #include "core/launch.cuh"
+#include "core/softplus.cuh"
 #include "core/warp.cuh"
 #include "moe/plan.h"
 
@@ -28,23 +28,6 @@ __device__ __forceinline__ Rank rank_of(float x) {
 
 __device__ __forceinline__ float value_of(Rank rank) {
   return __uint_as_float((rank & kSign) != 0 ? rank ^ kSign : ~rank);
-}
-
-// The card's own approximations, without the steps that would keep subnormal numbers.
-
-__device__ __forceinline__ float quick_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
-  return x;
-}
-
-__device__ __forceinline__ float quick_sqrt(float x) {
-  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ __forceinline__ float quick_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 /// A column of `ids` and `weights`.
@@ -138,9 +121,9 @@ class Router {
   }
 
   __device__ __forceinline__ float score_of(Score score, float x) const {
-    if (score == Score::kSoftmax) return quick_exp(x - peak_) * per_sum_;
-    if (score == Score::kSigmoid) return quick_reciprocal(1.0F + quick_exp(-x));
-    return quick_sqrt(add_log1p(fmaxf(x, 0.0F), quick_exp(-fabsf(x))));
+    if (score == Score::kSoftmax) return fast_exp(x - peak_) * per_sum_;
+    if (score == Score::kSigmoid) return logistic(x);
+    return fast_sqrt(add_log1p(fmaxf(x, 0.0F), fast_exp(-fabsf(x))));
   }
 
   __device__ __forceinline__ void prepare_softmax(const float (&x)[kCount]) {
@@ -148,8 +131,8 @@ class Router {
     for_each([&](int i) { peak = exists(i) ? fmaxf(peak, x[i]) : peak; });
     peak_ = value_of(__reduce_max_sync(kAllLanes, rank_of(peak)));
     float sum = 0.0F;
-    for_each([&](int i) { sum += exists(i) ? quick_exp(x[i] - peak_) : 0.0F; });
-    per_sum_ = quick_reciprocal(lane_sum(sum));
+    for_each([&](int i) { sum += exists(i) ? fast_exp(x[i] - peak_) : 0.0F; });
+    per_sum_ = fast_reciprocal(lane_sum(sum));
   }
 
   __device__ __forceinline__ void rank_experts() {
@@ -233,7 +216,7 @@ class Router {
     const uint32_t bits = load_bits(logits.data, logits.dtype, logits.index(token_, id));
     const float score = lane_ < p_.top_k ? score_of(p_.score, widen(bits, logits.dtype)) : 0.0F;
     const float sum = p_.renormalize ? lane_sum(score) + kLeastSum : 1.0F;
-    return {id, score * quick_reciprocal(sum) * p_.scale};
+    return {id, score * fast_reciprocal(sum) * p_.scale};
   }
 
   const RouteParams& p_;

@@ -46,7 +46,7 @@ __device__ void attend_row(const Params& p, Place token, int head, float* sums, 
           dot += p.q_rotary.value(token, head, i) * s.k_rotary.value(at, kv_head, i);
         }
         dot = lane_sum(dot);
-        if (lane == j) score = dot * p.scale * attention::kLog2E;
+        if (lane == j) score = dot * p.scale * kLog2E;
       });
 
       const float peak = lane_max(score);

@@ -37,7 +37,7 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < kScaleWords / 2; ++i) {
       uint4& piece = chunks[kScaleChunk].piece(first + lane % kCount, i / 2);
-      gather_pair((&reinterpret_cast<uint2&>(piece))[i % 2], scales + i, own.first == kZeros);
+      sm90::gather((&reinterpret_cast<uint2&>(piece))[i % 2], scales + i, own.first == kZeros);
     }
   }
 
@@ -86,16 +86,6 @@ class Decoder {
 
   using Scales = uint32_t[kScaleWords];
   using Codes = Vector<uint32_t, kCodeWords>;  ///< a lane's, of 64 columns
-
-  /// As sm90::gather, for eight bytes.
-  static __device__ __forceinline__ void gather_pair(uint2& to, const uint2* from, bool zeros) {
-    static_assert(sizeof(to) == kScaleUnit);
-    asm volatile(
-        "{.reg .pred z; setp.ne.b32 z, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, z;}" ::"r"(
-            sm90::shared_address(&to)),
-        "l"(from), "r"(int{zeros})
-        : "memory");
-  }
 
   static __device__ __forceinline__ float scale_of(const Scales& scales, int chunk, int quarter) {
     constexpr int kBlock = kFormat.block;

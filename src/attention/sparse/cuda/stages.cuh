@@ -33,7 +33,7 @@ class Softmax {
  public:
   /// Without slack, a row's peak is its highest score.
   __device__ __forceinline__ Softmax(const Params& p, int lane)
-      : scale_(p.scale * attention::kLog2E),
+      : scale_(p.scale * kLog2E),
         slack_(p.max_logits.data == nullptr ? Totals::kSlack : 0),
         first_column_(lane % 4 * 2) {}
 

@@ -51,19 +51,13 @@ struct alignas(8) KeyNote {
   int exists;
 };
 
-/// Starts to copy four bytes from global memory, as sm90::gather does sixteen.
-__device__ __forceinline__ void gather_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(sm90::shared_address(to)), "l"(from)
-               : "memory");
-}
-
 /// An element of a matrix, if it has one there. Only a conversion waits for the load.
 __device__ __forceinline__ void fetch_float(float& to, const Heads& from, int row, int column,
                                             bool exists, float absent) {
   if (!exists || from.data == nullptr) {
     to = absent;
   } else if (from.dtype == DType::kFloat32) {
-    gather_word(&to, static_cast<const float*>(from.data) + from.index({0, row}, column));
+    sm90::gather(to, static_cast<const float*>(from.data) + from.index({0, row}, column));
   } else {
     to = widen(static_cast<const uint16_t*>(from.data)[from.index({0, row}, column)], from.dtype);
   }
@@ -100,7 +94,7 @@ __device__ __forceinline__ void gather_rows_by_words(sm90::Rows<kRows>& to, int 
   for (int row = 0; row < kWarpSize; ++row) {
     const char* from = pointer_of_lane(own, row);
     if (from != nullptr)
-      gather_word(&to.piece(first + row, lane / 4).x + lane % 4, from + 4 * lane);
+      sm90::gather((&to.piece(first + row, lane / 4).x)[lane % 4], from + 4 * lane);
   }
 }
 

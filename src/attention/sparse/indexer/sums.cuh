@@ -6,10 +6,9 @@
 #pragma once
 
 #include <limits>
-#include <numbers>
 
 #include "attention/sparse/indexer/stages.cuh"
-#include "core/activations.cuh"
+#include "core/approximate.h"
 
 namespace dropforge::sparse::indexer {
 
@@ -38,7 +37,7 @@ class HeadSums {
     if constexpr (!C::kFp8) {
       read(shifts_, queries.lse[panel][lane_in_quad_]);
 #pragma unroll
-      for (float& shift : shifts_) shift *= -std::numbers::log2e_v<float>;
+      for (float& shift : shifts_) shift *= -kLog2E;
     }
     const int first = panel * C::kColumns + lane_in_quad_ * C::kOwnColumns;
     const int row = first >> plan_.head_bits;
@@ -62,7 +61,7 @@ class HeadSums {
         add_runs(sums, dots, [&](float x, int key, int) { return relu(factors[key] * x); });
       } else {
         add_runs(sums, dots, [&](float x, int key, int place) {
-          return fast_exp2(fmaf(std::numbers::log2e_v<float> * factors[key], x, shifts_[place]));
+          return fast_exp2(fmaf(kLog2E * factors[key], x, shifts_[place]));
         });
       }
       join(sums, {1.0F, 1.0F}, keys);

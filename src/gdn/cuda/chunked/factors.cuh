@@ -1,7 +1,7 @@
 // The per-token scalars of a chunk: the norms of q and k, and each value head's gates.
 #pragma once
 
-#include "core/activations.cuh"
+#include "core/approximate.h"
 #include "core/warp.cuh"
 #include "gdn/cuda/gates.cuh"
 #include "gdn/workspace.h"
@@ -68,7 +68,6 @@ __device__ __forceinline__ float4 sum_gates(const Params& p, const PendingGates&
   // A decay of 2^-64 forgets all that fp32 can tell, and keeps G finite and its differences exact
   // enough. A NaN fails the comparison and stays a NaN.
   constexpr float kLowestLog2Decay = -64.0F;
-  constexpr float kLog2E = 1.44269504F;
   float steps[2], beta[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {

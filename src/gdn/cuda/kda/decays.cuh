@@ -7,8 +7,6 @@
 
 namespace dropforge::gdn::cuda::kda {
 
-constexpr float kLog2E = 1.44269504F;
-
 /// A head's raw or bounded gate: log2 decay = height * f(slope * g + shift).
 struct GateCurve {
   Quad shifts[kWarpSize];
@@ -33,17 +31,12 @@ struct GateCurve {
 /// log2(1 + 2^x), to 1e-4 of itself however small that is.
 __device__ __forceinline__ float softplus2(float x) {
   const float small = fast_exp2(-fabsf(x));
-  float logarithm;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(1.0F + small));
+  const float logarithm = fast_log2(1.0F + small);
   return fmaxf(x, 0.0F) + (small < 0x1p-6F ? small * (kLog2E - kLog2E / 2 * small) : logarithm);
 }
 
 /// 1 / (1 + 2^x)
-__device__ __forceinline__ float logistic2(float x) {
-  float y = 1.0F + fast_exp2(x);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
-  return y;
-}
+__device__ __forceinline__ float logistic2(float x) { return fast_reciprocal(1.0F + fast_exp2(x)); }
 
 /// g has two tiles, or four in fp32.
 __device__ __forceinline__ void read_gates(Tile* g, DType dtype, int first, uint32_t lane,

@@ -4,6 +4,7 @@
 #include <cuda/ptx>
 
 #include "gdn/layer/plan.h"
+#include "sm90/cluster.cuh"
 #include "sm90/signal.cuh"
 
 namespace dropforge::gdn::cuda {
@@ -36,8 +37,8 @@ class Exchange {
     if (lane >= blocks()) return;
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-            in_block(&numbers_[rank()], lane)),
-        "r"(__float_as_uint(number)), "r"(in_block(arrived_.barrier(0), lane))
+            sm90::address_in_block(&numbers_[rank()], lane)),
+        "r"(__float_as_uint(number)), "r"(sm90::address_in_block(arrived_.barrier(0), lane))
         : "memory");
   }
 
@@ -48,14 +49,6 @@ class Exchange {
   }
 
  private:
-  __device__ static uint32_t in_block(const void* shared, int rank) {
-    uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address)
-        : "r"(uint32_t(__cvta_generic_to_shared(shared))), "r"(rank));
-    return address;
-  }
-
   sm90::Signal<1> arrived_;
   float numbers_[kMaxClusterBlocks];
 };

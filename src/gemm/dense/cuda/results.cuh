@@ -27,21 +27,6 @@ __device__ __forceinline__ void round_all(float (&x)[kCount], DType dtype) {
   if (dtype == DType::kFloat16) to.template operator()<fp16>();
 }
 
-template <int kCount>
-__device__ __forceinline__ void activate_all(float (&x)[kCount], Activation activation) {
-  const auto by = [&]<Activation kActivation>() {
-#pragma unroll
-    for (float& value : x) value = activate<kActivation>(value);
-  };
-  switch (activation) {
-    case Activation::kSilu: return by.template operator()<Activation::kSilu>();
-    case Activation::kRelu: return by.template operator()<Activation::kRelu>();
-    case Activation::kReluSquared: return by.template operator()<Activation::kReluSquared>();
-    case Activation::kGelu: return by.template operator()<Activation::kGelu>();
-    case Activation::kGeluTanh: return by.template operator()<Activation::kGeluTanh>();
-  }
-}
-
 /// Leaves the gated product in `up`. Both have been scaled.
 template <int kCount>
 __device__ __forceinline__ void apply_gate(float (&gate)[kCount], float (&up)[kCount],

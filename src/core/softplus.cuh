@@ -1,13 +1,7 @@
-// Functions of one float that kernels share.
+// Softplus for kernels, to the precision of a float.
 #pragma once
 
 namespace dropforge {
-
-/// Flushes what would be subnormal, which exp2f spends three more instructions on.
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 /// log(1 + e) for e in [0, 1], plus `base`: the series of 2 atanh(z) for a z of at most 1/3. Unlike
 /// log1pf it has no branch, so a lane's several values overlap.
