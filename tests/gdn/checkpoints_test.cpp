@@ -40,6 +40,14 @@ TEST_P(Checkpoints, InEverySegmentOfASplitAndInWholeHeads) {
   }
 }
 
+TEST_P(Checkpoints, InARelay) {
+  ASSERT_TRUE(passes({.lengths = {1500},
+                      .heads = {8, 16},
+                      .gates = kSlowDecay,
+                      .checkpoints = CheckpointSpec{
+                          {{5, 640, 641, 1345}}, {{0, 1, 2, 3}}, PoolSpec{.slots = 4}}}));
+}
+
 TEST_P(Checkpoints, InAPoolOfTheirOwnKind) {
   for (const DType dtype : {kF32, kBF16, kF16}) {
     for (const bool keys_last : {true, false}) {

@@ -70,7 +70,24 @@ TEST_P(Schedules, SplitOfEightHeads) {
   ASSERT_TRUE(passes_in_both_dtypes({3000}, {4, 8}, Call::kPrefillOne));
 }
 
-TEST_P(Schedules, SplitOfThirtyTwoHeads) { ASSERT_TRUE(passes_in_both_dtypes({4096}, {16, 32})); }
+// In fp16 with norms there is no relay, and it is split.
+TEST_P(Schedules, RelayOfThirtyTwoHeads) { ASSERT_TRUE(passes_in_both_dtypes({4096}, {16, 32})); }
+
+TEST_P(Schedules, ARelayWhoseSolversShareProductsAndFallBehind) {
+  ASSERT_TRUE(passes_in_both_dtypes({2500}, {16, 48}, Call::kPrefillOne));
+}
+
+TEST_P(Schedules, ARelayWithGapsOrLittleToDo) {
+  for (const Integers& offsets : {Integers{333, 1400}, {0, 100}, {700, 700}, {900, 20}}) {
+    for (const int slot : {0, -1}) {
+      ASSERT_TRUE(passes({.lengths = {1500},
+                          .heads = {8, 16},
+                          .gates = kSlowDecay,
+                          .offsets = offsets,
+                          .state_indices = {slot}}));
+    }
+  }
+}
 
 TEST_P(Schedules, SplitOfARaggedBatch) {
   ASSERT_TRUE(passes_in_both_dtypes({5000, 1700, 700, 65, 1, 0}, {2, 4}));
@@ -162,6 +179,8 @@ TEST_P(Sanitizer, Queue) {
 TEST_P(Sanitizer, SolvedAhead) {
   ASSERT_TRUE(passes({.lengths = {460, 70}, .dtype = kF16, .l2_norm = true}));
 }
+
+TEST_P(Sanitizer, Relay) { ASSERT_TRUE(passes({.lengths = {520}, .heads = {4, 8}})); }
 
 TEST_P(Sanitizer, Split) {
   ASSERT_TRUE(passes({.lengths = {2100}, .heads = {1, 1}, .gates = kLongMemory}));
