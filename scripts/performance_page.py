@@ -304,13 +304,23 @@ def model_section(path: Path) -> list[str]:
             speed_up = f"{min(ms[name] for name in ms if name != OURS) / ms[OURS]:.2f}x"
         rows.append({"Case": case, **cells, "Speed-up": speed_up})
     libs = listed(" ".join(lib) for lib in report["libraries"].items())
+    weights = f"{report.get('weights', 'seeded')} {report['dtype']}"
     method = (
-        f"Milliseconds for the whole model, with seeded {plain(report['dtype'])} weights: the "
+        f"Milliseconds for the whole model, with {plain(weights)} weights: the "
         f"median of {report['repeats']} runs of "
         f"[benchmarks/model.py](transformers.md#benchmark) on {plain(report['date'])} with {libs}."
     )
     title = plain(f"{report['model']} in transformers on {report['hardware']}")
-    return [f"## {title}\n", paragraph(method), table(rows)]
+    blocks = [f"## {title}\n", paragraph(method), table(rows)]
+    if errors := report.get("errors"):
+        shown = {title: errors[name] for name, title in VARIANTS.items() if name in errors}
+        by_stage = [
+            {"Logits' error against fp32": plain(stage)}
+            | {title: f"{error[stage]:.1e}" for title, error in shown.items()}
+            for stage in next(iter(errors.values()))
+        ]
+        blocks.append(table(by_stage))
+    return blocks
 
 
 def render(dataset: Path, models: Path) -> str:

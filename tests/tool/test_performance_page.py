@@ -71,7 +71,9 @@ def test_whole_model_times(tmp_path):
     times = {"stock": 9, "dropforge": 2, "fla": 3}
     report = {"model": "M", "dtype": "bfloat16", "hardware": "Card", "date": "", "repeats": 5}
     report |= {"libraries": {}, "results": [case | {"variant": v, "ms": times[v]} for v in times]}
+    report["errors"] = {"stock": {"prefill": 0.02}, "dropforge": {"prefill": 0.01}}
     for version, status in [(1, 0), (2, 2)]:
         (tmp_path / "model.json").write_text(json.dumps(report | {"version": version}))
         assert generate(tmp_path, []) == status
     assert "| Prefill 1x8 | 2.00 | 3.00 | 9.00 | 1.50x |" in (tmp_path / "page.md").read_text()
+    assert "| prefill | 1.0e-02 | 2.0e-02 |" in (tmp_path / "page.md").read_text()
