@@ -31,6 +31,7 @@ from dropforge.engines import transformers as fused
 
 FORMAT_VERSION = 1
 DECODE_STEPS = 8  # in one timed run
+CHECKED_BATCH = 8
 CHECKED_TOKENS = 256, 16  # of a prompt, and decoded after it
 MOST_ERROR = (
     1.25  # times stock's. Flipped choices of experts make errors that much apart by chance.
@@ -123,6 +124,10 @@ def seeded_tokens(model: Any, batch: int, length: int) -> Tensor:
     )
 
 
+def checked_tokens(model: Any) -> Tensor:
+    return seeded_tokens(model, CHECKED_BATCH, sum(CHECKED_TOKENS))
+
+
 def forward(model: Any, tokens: Tensor, cache: object = None, keep: int = 1) -> Tensor:
     logits: Tensor = model(tokens, past_key_values=cache, logits_to_keep=keep).logits
     return logits
@@ -170,11 +175,11 @@ def exact_logits(model: Any) -> Tensor:
             stack.enter_context(part.register_forward_hook(narrow))
         stack.enter_context(without(model, "fla", "causal_conv1d"))
         stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # It would use TF32.
-        return forward(model, seeded_tokens(model, 1, sum(CHECKED_TOKENS)), keep=CHECKED_TOKENS[1])
+        return forward(model, checked_tokens(model), keep=CHECKED_TOKENS[1])
 
 
 def logits_by_stage(model: Any, stage: str) -> Tensor:
-    tokens, (first, count) = seeded_tokens(model, 1, sum(CHECKED_TOKENS)), CHECKED_TOKENS
+    tokens, (first, count) = checked_tokens(model), CHECKED_TOKENS
     if stage == "prefill":
         return forward(model, tokens, keep=count)
     token, logits = tokens[:, :1].clone(), []
@@ -293,6 +298,8 @@ def main() -> int:
     exact = exact_logits(model)
     for variant, switched in variants.items():
         with switched():
+            # FLA tunes itself on the first length that it sees, and does best on a long one.
+            prepare(model, max(CASES[device], key=lambda case: case.tokens), 1)()
             for case in CASES[device]:
                 steps = 1 if case.stage == "prefill" else DECODE_STEPS
                 step = prepare(model, case, 2 + steps * options.repeats)

@@ -15,7 +15,7 @@ namespace dropforge {
 
 /// Every kernel calls this before it writes global memory or relies on what it reads there. Only
 /// then does it let the next kernel start: a deeper queue of waiting blocks piles up unevenly on
-/// the SMs.
+/// the SMs. docs/architecture.md says what may come earlier behind one of our own kernels.
 __device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

@@ -126,7 +126,6 @@ void plan_solve(const Params& p, int sms, ChunkedPlan& plan) {
     if (divides && records / plan.heads_per_solve > blocks * kSolversPerBlock)
       plan.heads_per_solve = heads;
   }
-  plan.heads_per_solve = plan.heads_per_solve;
   const int spare = (p.sequences - 1) * p.value_heads;  // for partial chunks
   plan.solve_blocks = std::min((records + spare) / plan.heads_per_solve, blocks);
   plan.staggered = plan.relayed || records / plan.heads_per_solve > 2 * plan.solvers();

@@ -83,9 +83,9 @@ def test_by_default_they_are_switched_only_where_that_is_faster(device, calls):
     assert fused.enable(model)
     model(torch.randint(VOCABULARY, (2, 9), device=device))
     hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    assert calls == ({"mlp": 3, "rms_norm": 9} if hopper else {})
+    assert calls == ({"mlp": 3, "rms_norm": 9, "activate": 1} if hopper else {})
     calls.clear()
-    assert fused.enable(model, mlps=False, norms=False)
+    assert fused.enable(model, mlps=False, norms=False, projections=False)
     model(torch.randint(VOCABULARY, (2, 9), device=device))
     assert not calls
 

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dropforge import attention, dense, gdn, moe, rowwise
 from dropforge.engines import transformers as fused
-from reference import assert_within
+from reference import TENSOR_CORE_BOUND, assert_within
 from test_transformers import (
     FP32,
     build,
@@ -65,14 +65,16 @@ def test_fp32_matches_on_one_cache(device, family, static):
 
 @every_family
 def test_bf16_is_as_close_to_fp32_as_the_models_own(device, family):
+    """A few tokens have much of the error, so it takes many to tell two models apart."""
     stock, ours = stock_and_switched(device, family, torch.bfloat16)
-    tokens, mask = left_padded([60, 60], device)
+    tokens, mask = left_padded([60] * 32, device)
     wanted, theirs, actual = (
         logits_in_pieces(model, tokens, mask, [44, *[1] * 16])
         for model in (copy.deepcopy(stock).float(), stock, ours)
     )
     for stage in (slice(0, 44), slice(44, None)):
-        assert (actual - wanted)[:, stage].norm() <= (theirs - wanted)[:, stage].norm()
+        our_errors, their_errors = ((x - wanted)[:, stage].norm(dim=-1) for x in (actual, theirs))
+        assert our_errors.mean() <= their_errors.mean()
 
 
 @pytest.mark.parametrize(
@@ -123,6 +125,10 @@ def replace_weight(module):
     module.weight = nn.Parameter(2 * module.weight)
 
 
+def wrap(module):
+    module.forward = lambda x, inner=module.forward: 2 * inner(x)
+
+
 def hook(module):
     module.register_forward_hook(doubled)
 
@@ -140,6 +146,7 @@ def hook(module):
             for path in ("1.self_attn", "1.self_attn.q_norm", "2.post_attention_layernorm", "2.mlp")
         ),
         ("2.mlp.down_proj", hook),
+        *((path, wrap) for path in ("1.self_attn.k_norm", "2.post_attention_layernorm", "2.mlp")),
     ],
 )
 def test_a_change_made_after_the_switch_counts(path, change):
@@ -158,6 +165,36 @@ def test_a_hook_on_the_shared_expert_still_fires(path):
     block.get_submodule(path).register_forward_hook(lambda *_: fired.append(path))
     block(torch.randn(1, 3, 64).bfloat16())
     assert fired == [path]
+
+
+def test_a_hook_on_every_module_sees_them_all():
+    tokens, _ = left_padded([9], "cpu")
+    seen = [Counter(), Counter()]
+    for model, counts in zip(stock_and_switched(), seen, strict=True):
+        with nn.modules.module.register_module_forward_hook(
+            lambda module, *_, counts=counts: counts.update([type(module)])
+        ):
+            model(tokens)
+    assert seen[0] == seen[1]
+
+
+def test_the_most_choices_leave_no_room_for_a_shared_expert():
+    stock = build("cpu", "qwen3_5_moe", num_experts=32, num_experts_per_tok=32).bfloat16()
+    ours, x = copy.deepcopy(stock), torch.randn(1, 3, 64).bfloat16()
+    assert fused.enable(ours, **EVERYTHING)
+    wanted = stock.model.layers[0].mlp.float()(x.float())
+    assert_within(ours.model.layers[0].mlp(x), wanted, TENSOR_CORE_BOUND, (0, 1, 2))
+
+
+def test_gradients_reach_what_a_hook_adds_to_a_frozen_model():
+    tokens, _ = left_padded([9], "cpu")
+    vectors = [torch.zeros(64, requires_grad=True) for _ in range(2)]
+    for model, vector in zip(stock_and_switched(), vectors, strict=True):
+        projection = model.requires_grad_(False).model.layers[0].linear_attn.out_proj
+        projection.register_forward_hook(lambda _, __, y, vector=vector: y + vector)
+        with torch.enable_grad():
+            model(tokens).logits.square().sum().backward()
+    assert_within(vectors[1].grad, vectors[0].grad, FP32, -1)
 
 
 def test_hidden_states_are_not_overwritten():

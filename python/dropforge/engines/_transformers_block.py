@@ -14,6 +14,7 @@ from dropforge.engines._transformers_modules import (
     class_name,
     has_hooks,
     is_plain,
+    is_switch,
     needs_gradients,
     product,
     unsupported_tensor,
@@ -62,11 +63,14 @@ def unsupported_call(module: Any, x: Tensor) -> str | None:
 
 def is_bare_norm(module: Any) -> bool:
     """Whether `normalise` may stand in for calling it."""
-    return (
-        is_norm(module)
-        and is_plain(module.weight)
-        and not (has_hooks(module) or "_hf_hook" in module.__dict__)
-    )
+    if not is_norm(module) or not is_plain(module.weight) or has_hooks(module):
+        return False
+    own = module.__dict__.get("forward")
+    if own is None:
+        return True
+    # Ours, around nothing but the class's.
+    stock = own.args[1] if is_switch(own) else None
+    return getattr(stock, "__func__", None) is type(module).forward
 
 
 def normalise(norm: Any, x: Tensor, **options: Any) -> Tensor:
@@ -93,7 +97,7 @@ def can_fuse_sums(decoder: Any, x: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or torch.is_autocast_enabled(x.device.type)
-        or needs_gradients(decoder, x)
+        or torch.is_grad_enabled()
         or unsupported_tensor(x)
         or any(map(has_hooks, decoder._modules.values()))
     ) and is_bare_norm(decoder.post_attention_layernorm)

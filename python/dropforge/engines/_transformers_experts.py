@@ -30,6 +30,7 @@ _BLOCKS = {
     **{f"{q}SparseMoeBlock": (f"{q}TopKRouter", f"{q}Experts", _FP8) for q in QWENS},
 }
 _BANKS = "gate_up_proj", "down_proj"
+_MOST_CHOICES = 32
 _16_BITS = torch.bfloat16, torch.float16
 
 Packs = tuple[gemm.Packed, gemm.Packed] | None
@@ -46,7 +47,7 @@ def unsupported(block: Any) -> str | None:
         return f"its router and experts are a {class_name(router)} and a {class_name(experts)}"
     if any(getattr(module, "_is_hooked", False) for module in (block, router, experts)):
         return "its experts are sharded"
-    if router.num_experts > 1024 or router.top_k > 32:
+    if router.num_experts > 1024 or router.top_k > _MOST_CHOICES:
         return f"it chooses {router.top_k} of {router.num_experts} experts, above 32 or 1024"
     if _is_qwen(block) and experts.config.hidden_act not in ("silu", "swish"):
         return f"its experts' activation is {experts.config.hidden_act}, not SiLU"
@@ -144,7 +145,9 @@ def _shared_projections(block: Any) -> tuple[Any, ...]:
 def _with_shared_expert(block: Any, x: Tensor) -> Tensor | None:
     """A Qwen's whole block as one layer, or None unless its weights have been joined."""
     router, shared, own = block.gate, block.shared_expert, block.experts
-    if not is_mlp(shared) or any(map(has_hooks, (router, shared, shared.act_fn))):
+    if router.top_k == _MOST_CHOICES or not is_mlp(shared):
+        return None
+    if any(map(has_hooks, (router, shared, shared.act_fn))):
         return None
     weights = bare_weights(x, *_shared_projections(block))
     if weights is None or class_name(shared.act_fn) != class_name(own.act_fn):

@@ -15,7 +15,6 @@ from dropforge.engines._transformers_modules import (
     bare_weights,
     class_name,
     joined,
-    needs_gradients,
     product,
 )
 
@@ -33,7 +32,7 @@ def projections(layer: Any) -> tuple[Any, ...]:
 
 def weights_for(layer: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
     """The joined weight and the output's, if `forward` can take this call."""
-    if layer.training or needs_gradients(layer, x):
+    if layer.training or torch.is_grad_enabled():
         return None
     weights = bare_weights(x, *projections(layer), layer.o_proj)
     if weights is None or not (is_bare_norm(layer.q_norm) and is_bare_norm(layer.k_norm)):

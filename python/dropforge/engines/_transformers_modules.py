@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.functional import linear
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from dropforge import dense
 
@@ -31,7 +32,15 @@ def class_name(value: object) -> str:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks) or bool(module._forward_pre_hooks)
+    """Its own, or those of every module."""
+    own = bool(module._forward_hooks) or bool(module._forward_pre_hooks)
+    return own or bool(_global_forward_hooks) or bool(_global_forward_pre_hooks)
+
+
+def is_switch(forward: object) -> bool:
+    """Whether `enable` made it: a partial of the module and the forward that that had."""
+    owner = getattr(getattr(forward, "func", None), "__module__", None)
+    return owner == "dropforge.engines.transformers"
 
 
 def needs_gradients(module: nn.Module, x: Tensor) -> bool:

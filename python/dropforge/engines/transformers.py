@@ -162,8 +162,7 @@ def _forward_slot(layer: nn.Module) -> str:
 
 
 def _is_switched(layer: nn.Module) -> bool:
-    forward = getattr(layer, _forward_slot(layer), None)
-    return getattr(getattr(forward, "func", None), "__module__", None) == __name__
+    return _modules.is_switch(getattr(layer, _forward_slot(layer), None))
 
 
 def _unsupported_model(model: nn.Module, layers: list[Any], blocks: list[Any]) -> str | None:

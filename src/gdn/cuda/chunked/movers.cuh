@@ -98,6 +98,7 @@ class Loader {
       missing = __ballot_sync(kAllLanes, turns.load(::cuda::memory_order_acquire) <= turn);
       return missing % 2 == 0;
     });
+    __syncwarp();
     sm90::order_global_for_tma();
     return missing == 0 ? kWarpSize : __ffs(missing) - 1;
   }
