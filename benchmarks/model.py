@@ -36,6 +36,7 @@ CHECKED_TOKENS = 256, 16  # of a prompt, and decoded after it
 MOST_ERROR = (
     1.25  # times stock's. Flipped choices of experts make errors that much apart by chance.
 )
+NO_LIKENESS = 0.5
 
 # A model type, and what differs from its defaults.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -145,7 +146,7 @@ def decoder(model: Any, prompt: Tensor, token: Tensor, steps: int, graphed: bool
     with torch.cuda.graph(graph):
         logits = forward(model, token, cache)
 
-    def replay(_: object = cache) -> Tensor:  # The graph needs the cache to live on.
+    def replay(_: object = (cache, token)) -> Tensor:  # The graph needs both to live on.
         graph.replay()
         return logits
 
@@ -317,6 +318,8 @@ def main() -> int:
         if options.save:
             options.save.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
 
+    if min(errors["stock"].values()) > NO_LIKENESS:
+        print("Stock's logits are unlike float32's too, so the check says nothing", file=sys.stderr)
     worse = [s for s in stages if not errors["dropforge"][s] <= MOST_ERROR * errors["stock"][s]]
     if worse:
         print(f"Dropforge's error is over {MOST_ERROR} times stock's in {worse}", file=sys.stderr)

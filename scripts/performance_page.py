@@ -23,6 +23,11 @@ STAGES = {
     "graph": "Decode step in a CUDA graph, batch {batch} after {tokens} tokens",
 }
 NOISE = 1.02
+NO_LIKENESS = 0.5  # a relative error of logits
+NO_VERDICT = (
+    "Rounding alone leaves stock's logits unlike fp32's with these weights, so that table cannot "
+    "tell right from wrong."
+)
 TABLED = {"target", "model", "capped"}  # the tags of workloads that get a row each
 
 INTRODUCTION = """\
@@ -72,13 +77,11 @@ hidden x intermediate, and the row-wise ones rows x width. Sparse attention's ke
 random choice, so neighbouring queries share few; its floor counts each chosen key once, which the
 L2's rate puts out of a prefill's reach.
 
-A peer with its own column ran live through the same timer, on the same kind of card: for GEMM,
-attention, the top-k and the row-wise operators in the same run, and otherwise in one of its own.
-Runs differ by about 2%. FlashInfer, and FLA's prefills, were timed without
-[the timer's pause](bench.md#the-time), which favours them on short rows. A recorded peer is the
-fastest figure known when the targets were set: measured on an H200 by this method, or published by
-its authors. The speed-up is over the fastest peer in the row. A time within 2% of its target meets
-it.
+A peer with its own column ran live through the same timer, on the same kind of card: for GDN and
+plain MXFP4 in the same run, and otherwise in one of its own. Runs on different cards differ by up
+to 4%. A recorded peer is the fastest figure known when the targets were set: measured on an H200 by
+this method, or published by its authors. The speed-up is over the fastest peer in the row. A time
+within 2% of its target meets it.
 """
 
 Json = dict[str, Any]
@@ -308,7 +311,9 @@ def model_section(path: Path) -> list[str]:
     method = (
         f"Milliseconds for the whole model, with {plain(weights)} weights: the "
         f"median of {report['repeats']} runs of "
-        f"[benchmarks/model.py](transformers.md#benchmark) on {plain(report['date'])} with {libs}."
+        f"[benchmarks/model.py](transformers.md#benchmark) on {plain(report['date'])} with {libs}. "
+        "The host bounds short prefills and eager steps, which vary by a factor of two or three "
+        "with its load."
     )
     title = plain(f"{report['model']} in transformers on {report['hardware']}")
     blocks = [f"## {title}\n", paragraph(method), table(rows)]
@@ -320,6 +325,8 @@ def model_section(path: Path) -> list[str]:
             for stage in next(iter(errors.values()))
         ]
         blocks.append(table(by_stage))
+        if min(errors.get("stock", {"": 0}).values()) > NO_LIKENESS:
+            blocks.append(paragraph(NO_VERDICT))
     return blocks
 
 

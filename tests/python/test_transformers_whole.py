@@ -6,13 +6,14 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dropforge import attention, dense, gdn, moe, rowwise
 from dropforge.engines import transformers as fused
 from reference import TENSOR_CORE_BOUND, assert_within
 from test_transformers import (
     FP32,
+    _plain_inference,  # noqa: F401
+    bare,  # noqa: F401
     build,
     every_family,
     generate,
@@ -26,13 +27,6 @@ EVERYTHING = {"attention": True, "mlps": True, "norms": True, "projections": Tru
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-
-
-@pytest.fixture(autouse=True)
-def _plain_inference(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        yield
 
 
 def stock_and_switched(device="cpu", family="qwen3_5", dtype=torch.float32):

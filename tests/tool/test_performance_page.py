@@ -77,3 +77,8 @@ def test_whole_model_times(tmp_path):
         assert generate(tmp_path, []) == status
     assert "| Prefill 1x8 | 2.00 | 3.00 | 9.00 | 1.50x |" in (tmp_path / "page.md").read_text()
     assert "| prefill | 1.0e-02 | 2.0e-02 |" in (tmp_path / "page.md").read_text()
+    for error, doubted in [(0.02, False), (1.1, True)]:
+        report["errors"]["stock"]["prefill"] = error
+        (tmp_path / "model.json").write_text(json.dumps(report | {"version": 1}))
+        assert generate(tmp_path, []) == 0
+        assert ("Rounding alone" in (tmp_path / "page.md").read_text()) == doubted
