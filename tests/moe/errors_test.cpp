@@ -27,7 +27,7 @@ class Refusals : public TargetTest {
                 scene.add_alignment(6, 8, 4)};
       call.out.expert_map = scene.add(DType::kInt32, {8});
       commit(call);
-      EXPECT_TRUE(refused([&] { run(call); }, op + ": " + message));
+      EXPECT_TRUE(refused([&] { run(call); }, (op + ": ").append(message)));
       EXPECT_TRUE(scene.is_otherwise_untouched()) << message;
     }
   }
