@@ -33,9 +33,8 @@ FORMAT_VERSION = 1
 DECODE_STEPS = 8  # in one timed run
 CHECKED_BATCH = 8
 CHECKED_TOKENS = 256, 16  # of a prompt, and decoded after it
-MOST_ERROR = (
-    1.25  # times stock's. Flipped choices of experts make errors that much apart by chance.
-)
+# Times stock's. Flipped choices of experts make errors that much apart by chance.
+MOST_ERROR = 1.25
 NO_LIKENESS = 0.5
 
 # A model type, and what differs from its defaults.
@@ -94,6 +93,10 @@ def load(name: str, device: str) -> Any:
     for parameter, bias in model.named_parameters():
         if parameter.endswith("dt_bias"):
             bias.uniform_(math.log(0.001), math.log(0.1))
+    # With its small embeddings, one flipped choice of experts flips more in each later layer, until
+    # no bf16 run resembles float32's. These weigh about as much as all the layers add.
+    if hasattr(config, "num_experts"):
+        model.get_input_embeddings().weight.normal_(std=3)
     return model.eval()
 
 

@@ -64,6 +64,17 @@ def test_wrong_logits_fail_it(script, monkeypatch, capsys):
     assert "times stock's in ['prefill', 'decode']" in capsys.readouterr().err
 
 
+def test_one_wrong_layer_of_experts_shows_in_a_deep_seeded_model(script):
+    deep = {"num_hidden_layers": 16, "initializer_range": 0.16, "num_experts": 32}
+    script["MODELS"]["deep"] = "qwen3_5_moe_text", TINY | EXPERTS | deep
+    model = script["load"]("deep", "cpu")
+    exact = script["exact_logits"](model)
+    right = script["distance"](script["logits_by_stage"](model, "prefill"), exact)
+    model.model.layers[8].mlp.experts.down_proj.neg_()
+    wrong = script["distance"](script["logits_by_stage"](model, "prefill"), exact)
+    assert wrong > script["MOST_ERROR"] * right
+
+
 def test_a_folder_that_is_no_checkpoint(script, tmp_path, capsys):
     assert script["run"](f"--model={tmp_path}") == 2
     assert capsys.readouterr().err.startswith("--model: ")
