@@ -1,6 +1,8 @@
 """Every switch at once, on transformers' own model classes with seeded weights."""
 
 import copy
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -111,6 +113,27 @@ def test_joined_weights_keep_their_state_and_come_apart(family, tmp_path):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
+def test_weights_come_apart_after_one_was_replaced():
+    _, model = stock_and_switched()
+    replace_weight(model.model.layers[0].linear_attn.in_proj_b)
+    fused.disable(model)
+    assert all(x.untyped_storage().nbytes() == x.nbytes for x in model.parameters())
+
+
+def test_a_pickled_model_keeps_its_masks_in_a_new_process(tmp_path):
+    _, model = stock_and_switched()
+    inputs, path = left_padded([9, 4], "cpu"), tmp_path / "model.pt"
+    torch.save((model, inputs), path)
+    script = """
+import sys, torch
+model, inputs = torch.load(sys.argv[1], weights_only=False)
+with torch.no_grad():
+    torch.save(model(*inputs).logits, sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+    assert_within(torch.load(path)[:, -1], model(*inputs).logits[:, -1], FP32, -1)
+
+
 def doubled(_, __, result):
     return (2 * result[0], None) if isinstance(result, tuple) else 2 * result
 
@@ -120,7 +143,7 @@ def replace_weight(module):
 
 
 def wrap(module):
-    module.forward = lambda x, inner=module.forward: 2 * inner(x)
+    module.forward = lambda *args, inner=module.forward: 2 * inner(*args)
 
 
 def hook(module):
@@ -140,6 +163,7 @@ def hook(module):
             for path in ("1.self_attn", "1.self_attn.q_norm", "2.post_attention_layernorm", "2.mlp")
         ),
         ("2.mlp.down_proj", hook),
+        *((path, wrap) for path in ("0.linear_attn.norm", "2.mlp.act_fn")),
         *((path, wrap) for path in ("1.self_attn.k_norm", "2.post_attention_layernorm", "2.mlp")),
     ],
 )
@@ -159,6 +183,53 @@ def test_a_hook_on_the_shared_expert_still_fires(path):
     block.get_submodule(path).register_forward_hook(lambda *_: fired.append(path))
     block(torch.randn(1, 3, 64).bfloat16())
     assert fired == [path]
+
+
+@pytest.mark.parametrize("path", ["gate", "experts", "shared_expert", "shared_expert.act_fn"])
+def test_a_wrapper_in_a_block_of_experts_still_runs(path):
+    _, model = stock_and_switched("cpu", "qwen3_5_moe", torch.bfloat16)
+    block, ran = model.model.layers[0].mlp, []
+    part = block.get_submodule(path)
+    part.forward = lambda *args, inner=part.forward: ran.append(path) or inner(*args)
+    block(torch.randn(1, 3, 64).bfloat16())
+    assert ran == [path]
+
+
+class Adapter(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args):
+        return self.inner(*args)
+
+
+@pytest.mark.parametrize("name", ["gate", "experts"])
+def test_an_adapter_put_on_a_switched_block_hands_it_back(name, caplog):
+    stock, model = stock_and_switched("cpu", "qwen3_5_moe", torch.bfloat16)
+    block, x = model.model.layers[0].mlp, torch.randn(1, 3, 64).bfloat16()
+    setattr(block, name, Adapter(getattr(block, name)))
+    assert_within(block(x), stock.model.layers[0].mlp(x), TENSOR_CORE_BOUND, (0, 1, 2))
+    assert "Adapter" in caplog.text
+    assert fused.enable(model, **EVERYTHING)
+    fused.disable(model)
+    assert all(x.untyped_storage().nbytes() == x.nbytes for x in model.parameters())
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_accelerates_wrappers_count_only_if_they_offload(offload, monkeypatch):
+    hooks = pytest.importorskip("accelerate.hooks")
+    stock, model = stock_and_switched("cpu", "qwen3_5_moe", torch.bfloat16)
+    hooks.attach_align_device_hook(
+        model, "cpu", offload, weights_map=stock.state_dict() if offload else None
+    )
+    fused_calls = []
+    for owner in (gdn, moe):
+        watched = lambda *a, run=owner.layer, **k: fused_calls.append(run) or run(*a, **k)  # noqa: E731
+        monkeypatch.setattr(owner, "layer", watched)
+    tokens, _ = left_padded([9], "cpu")
+    assert_within(model(tokens).logits, stock(tokens).logits, 0.05, (0, 1, 2))
+    assert len(fused_calls) == (0 if offload else 5)
 
 
 def test_a_hook_on_every_module_sees_them_all():

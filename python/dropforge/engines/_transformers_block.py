@@ -13,8 +13,8 @@ from dropforge.engines._transformers_modules import (
     bare_weights,
     class_name,
     has_hooks,
+    is_intercepted,
     is_plain,
-    is_switch,
     needs_gradients,
     product,
     unsupported_tensor,
@@ -58,19 +58,12 @@ def unsupported_call(module: Any, x: Tensor) -> str | None:
         return None if is_plain(module.weight) else "its norm's weight is no plain tensor of floats"
     if class_name(module.act_fn) not in _ACTIVATIONS:
         return f"its MLP's activation is a {type(module.act_fn).__name__}"
-    return "its MLP's activation has a hook" if has_hooks(module.act_fn) else None
+    return "its MLP's activation has a hook" if is_intercepted(module.act_fn) else None
 
 
 def is_bare_norm(module: Any) -> bool:
     """Whether `normalise` may stand in for calling it."""
-    if not is_norm(module) or not is_plain(module.weight) or has_hooks(module):
-        return False
-    own = module.__dict__.get("forward")
-    if own is None:
-        return True
-    # Ours, around nothing but the class's.
-    stock = own.args[1] if is_switch(own) else None
-    return getattr(stock, "__func__", None) is type(module).forward
+    return is_norm(module) and is_plain(module.weight) and not is_intercepted(module)
 
 
 def normalise(norm: Any, x: Tensor, **options: Any) -> Tensor:

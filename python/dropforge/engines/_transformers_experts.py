@@ -14,7 +14,7 @@ from dropforge.engines._transformers_modules import (
     QWENS,
     bare_weights,
     class_name,
-    has_hooks,
+    is_intercepted,
     joined,
     needs_gradients,
 )
@@ -40,11 +40,19 @@ def is_block(module: nn.Module) -> bool:
     return class_name(module) in _BLOCKS
 
 
-def unsupported(block: Any) -> str | None:
+def _foreign_parts(block: Any) -> str | None:
+    """An adapter, for one, may put classes of its own there at any time."""
     router, experts = _router(block), block.experts
     router_class, *experts_classes = _BLOCKS[class_name(block)]
     if class_name(router) != router_class or class_name(experts) not in experts_classes:
         return f"its router and experts are a {class_name(router)} and a {class_name(experts)}"
+    return None
+
+
+def unsupported(block: Any) -> str | None:
+    if reason := _foreign_parts(block):
+        return reason
+    router, experts = _router(block), block.experts
     if any(getattr(module, "_is_hooked", False) for module in (block, router, experts)):
         return "its experts are sharded"
     if router.num_experts > 1024 or router.top_k > _MOST_CHOICES:
@@ -81,8 +89,10 @@ def unsupported_call(block: Any, x: Tensor) -> str | None:
     experts = block.experts
     if needs_gradients(block, x):
         return NEEDS_GRADIENTS
-    if has_hooks(experts):
-        return "its experts have a hook, which the fused layer would skip"
+    if reason := _foreign_parts(block):
+        return reason
+    if is_intercepted(experts):
+        return "its experts have a hook or a wrapper, which the fused layer would skip"
     bank = experts.gate_up_proj
     if x.dtype not in _16_BITS or bank.dtype not in (x.dtype, torch.float8_e4m3fn):
         return f"its experts are in {bank.dtype}, and their input is in {x.dtype}"
@@ -105,11 +115,12 @@ def prepare(block: Any, packs: Packs) -> Packs:
 
 def restore(block: Any, packs: Packs) -> None:
     """Undoes `prepare`."""
-    for i, name in enumerate(_BANKS):
-        bank = getattr(block.experts, name)
-        if packs is not None:
-            bank.storage.data = bank.storage.data.to(packs[i].bytes.device)
-        elif not _is_qwen(block):
+    if packs is not None:
+        for name, packed in zip(_BANKS, packs, strict=True):
+            storage = getattr(block.experts, name).storage
+            storage.data = storage.data.to(packed.bytes.device)
+    elif not _is_qwen(block):
+        for bank in block.experts.parameters():  # An adapter may have wrapped them since.
             with torch.inference_mode(bank.is_inference()):
                 bank.data = bank.data.contiguous()
 
@@ -128,7 +139,7 @@ def _take_mxfp4(experts: Any, name: str) -> gemm.Packed:
 
 def weights_to_join(block: Any) -> list[list[Any]]:
     """With these end to end, a shared expert of the others' size is the last of them."""
-    if not _is_qwen(block) or not is_mlp(shared := block.shared_expert):
+    if not _is_qwen(block) or _foreign_parts(block) or not is_mlp(shared := block.shared_expert):
         return []
     own = block.experts
     if class_name(own) == _FP8 or shared.intermediate_size != own.intermediate_dim:
@@ -147,7 +158,7 @@ def _with_shared_expert(block: Any, x: Tensor) -> Tensor | None:
     router, shared, own = block.gate, block.shared_expert, block.experts
     if router.top_k == _MOST_CHOICES or not is_mlp(shared):
         return None
-    if any(map(has_hooks, (router, shared, shared.act_fn))):
+    if any(map(is_intercepted, (router, shared, shared.act_fn))):
         return None
     weights = bare_weights(x, *_shared_projections(block))
     if weights is None or class_name(shared.act_fn) != class_name(own.act_fn):
@@ -174,7 +185,7 @@ def forward(block: Any, packs: Packs, hidden_states: Tensor) -> Any:
     if _is_qwen(block) and (whole := _with_shared_expert(block, x)) is not None:
         return whole.view(hidden_states.shape)
     router = _router(block)
-    if has_hooks(router):  # That is how transformers records its logits.
+    if is_intercepted(router):  # That is how transformers records its logits.
         logits, weights, ids = router(x)
     else:
         logits = linear(x, router.weight, getattr(router, "bias", None))

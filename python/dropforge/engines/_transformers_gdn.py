@@ -12,7 +12,7 @@ from dropforge.engines._transformers_modules import (
     QWENS,
     bare_weights,
     class_name,
-    has_hooks,
+    is_intercepted,
     joined,
     needs_gradients,
     product,
@@ -56,8 +56,10 @@ def unsupported(layer: Any) -> str | None:
 def unsupported_call(layer: Any, x: Tensor, entry: object, kwargs: dict[str, Any]) -> str | None:
     if needs_gradients(layer, x):
         return NEEDS_GRADIENTS
-    if has_hooks(layer.norm):
-        return "its gated norm has a hook, which the fused layer would skip"
+    if is_intercepted(layer.norm):
+        return "its gated norm has a hook or a wrapper, which the fused layer would skip"
+    if type(layer.conv1d) is not nn.Conv1d:
+        return f"its convolution is a {class_name(layer.conv1d)}"
     if entry is not None and type(entry).__name__ != "LinearAttentionLayer":
         return f"its cache holds a {type(entry).__name__}"
     if kwargs.get("cu_seq_lens_q") is None:

@@ -1,9 +1,10 @@
 """What the switched modules of transformers share: telling them apart, and their projections.
 
-Projections of one input become one product by laying their weights end to end. Nothing records
-that: each call looks at the addresses, so weights that have since been moved or replaced are safe.
+Projections of one input become one product by laying their weights end to end. Each call looks at
+the addresses, so weights that have since been moved or replaced are safe.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ GPT_OSS = MODELS + "gpt_oss.modeling_gpt_oss.GptOss"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 NEEDS_GRADIENTS = "it needs gradients; for inference, use torch.no_grad()"
 
+_JOINED = "_joined_by_dropforge"
 _FEW_TOKENS = 64  # Up to here a product only reads its weights, and ours starts sooner than cuBLAS.
 
 
@@ -41,6 +43,19 @@ def is_switch(forward: object) -> bool:
     """Whether `enable` made it: a partial of the module and the forward that that had."""
     owner = getattr(getattr(forward, "func", None), "__module__", None)
     return owner == "dropforge.engines.transformers"
+
+
+def is_intercepted(module: Any) -> bool:
+    """Whether to call it does more than its class's `forward`, by a hook or one of its own."""
+    if "forward" not in module.__dict__:
+        return has_hooks(module)
+    own, hook = module.forward, getattr(module, "_hf_hook", None)
+    # With a device map, accelerate wraps every module to move inputs that are already in place.
+    if type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True):
+        own = module._old_forward
+    if is_switch(own):
+        own = own.args[1]
+    return getattr(own, "__func__", None) is not type(module).forward or has_hooks(module)
 
 
 def needs_gradients(module: nn.Module, x: Tensor) -> bool:
@@ -112,11 +127,13 @@ def join(weights: list[Any]) -> None:
         parts = whole.split_with_sizes([w.numel() for w in weights])
         for weight, part in zip(weights, parts, strict=True):
             weight.data = part.view_as(weight)
+            setattr(weight, _JOINED, True)
 
 
-def separate(weights: list[Any]) -> None:
-    """Undoes `join`."""
-    if all(map(is_plain, weights)) and joined(weights) is not None:
-        for weight in weights:
+def separate(weights: Iterable[Any]) -> None:
+    """Undoes `join` for those that it has moved."""
+    for weight in weights:
+        if hasattr(weight, _JOINED):
+            delattr(weight, _JOINED)
             with torch.inference_mode(weight.is_inference()):
                 weight.data = weight.data.clone()

@@ -7,6 +7,7 @@ cache.
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache as memoised
 from functools import partial
 from importlib.metadata import version
@@ -29,6 +30,18 @@ _ATTENTION_LAYERS = {f"{family}Attention" for family in (*_modules.QWENS, _modul
 _ATTENTION = "dropforge"
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass
+class _StockAttention:
+    """What a layer's config named before the switch."""
+
+    implementation: str | None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a process where ours is not registered, transformers would silently make no mask."""
+        register_attention()
+        vars(self).update(state)
 
 
 def enable(
@@ -93,9 +106,8 @@ def register_attention() -> str:
 def disable(model: nn.Module) -> None:
     """Undoes `enable`. It does nothing to a model that was not switched."""
     _switch_attention(model, False)
+    _modules.separate(model.parameters())
     for module in model.modules():
-        for weights in _weights_to_join(module):
-            _modules.separate(weights)
         if _is_switched(module):
             _restore(module)
 
@@ -134,18 +146,20 @@ def _is_wanted(module: nn.Module, wanted: bool | None) -> bool:
 
 
 def _switch_attention(model: nn.Module, wanted: bool | None) -> None:
-    """Layers share their config with what makes their masks. One of them keeps its old value."""
+    """Layers share their config with what makes their masks. The first has its old value."""
     layers: list[Any] = [m for m in model.modules() if _modules.class_name(m) in _ATTENTION_LAYERS]
     if wanted is None:
         wanted = all(map(_has_fast_kernels, layers))
     for layer in layers:
         config = layer.config
-        if wanted and config._attn_implementation != register_attention():
-            layer._stock_attention = config._attn_implementation
-            config._attn_implementation = _ATTENTION
-        elif not wanted and hasattr(layer, "_stock_attention"):
+        if wanted:
+            name = register_attention()
+            if config._attn_implementation != name or not hasattr(layer, "_stock_attention"):
+                layer._stock_attention = _StockAttention(config._attn_implementation)
+            config._attn_implementation = name
+        elif hasattr(layer, "_stock_attention"):
             if config._attn_implementation == _ATTENTION:
-                config._attn_implementation = layer._stock_attention
+                config._attn_implementation = layer._stock_attention.implementation
             del layer._stock_attention
 
 
@@ -243,7 +257,7 @@ def _forward_attention(
 ) -> Any:
     cache = past_key_values if cache is None else cache
     call = hidden_states, position_embeddings, attention_mask, cache
-    is_ours = layer.config._attn_implementation == _ATTENTION
+    is_ours = hasattr(layer, "_stock_attention") and layer.config._attn_implementation == _ATTENTION
     weights = _gated.weights_for(layer, hidden_states) if is_ours else None
     return _gated.forward(layer, weights, *call, kwargs) if weights else stock(*call, **kwargs)
 
