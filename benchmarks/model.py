@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
@@ -33,8 +34,7 @@ FORMAT_VERSION = 1
 DECODE_STEPS = 8  # in one timed run
 CHECKED_BATCH = 8
 CHECKED_TOKENS = 256, 16  # of a prompt, and decoded after it
-# Times stock's. Flipped choices of experts make errors that much apart by chance.
-MOST_ERROR = 1.25
+MOST_ERROR = 1.25  # times stock's. Chance makes them up to 1.1 apart.
 NO_LIKENESS = 0.5
 
 # A model type, and what differs from its defaults.
@@ -54,6 +54,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+MODEL_KINDS = f"a checkpoint's folder or name on the Hub, or for seeded weights {', '.join(MODELS)}"
 
 OPTIONAL_KERNELS = (
     "causal_conv1d_fn",
@@ -82,6 +83,8 @@ CASES = {
 
 def load(name: str, device: str) -> Any:
     if name not in MODELS:
+        if Path(name).is_absolute() and not Path(name).is_dir():
+            raise ValueError("no such folder")
         trained: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         return trained.to(device)
     torch.manual_seed(0)
@@ -114,7 +117,7 @@ def without(model: Any, *packages: str) -> Iterator[None]:
 @contextmanager
 def with_dropforge(model: Any) -> Iterator[None]:
     if not fused.enable(model):
-        raise SystemExit("Dropforge declined the model")
+        raise ValueError("Dropforge declined the model")
     try:
         yield
     finally:
@@ -198,6 +201,15 @@ def distance(logits: Tensor, wanted: Tensor) -> float:
     return float((logits.float() - wanted).norm() / wanted.norm())
 
 
+def error_of(logits: Tensor, exact: Tensor) -> float:
+    """The median of tokens' errors, in the worst sequence or at the worst position.
+
+    A few tokens whose choice of experts has flipped by chance would decide a mean.
+    """
+    errors = (logits.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
+    return float(torch.cat([errors.median(axis).values for axis in (0, 1)]).max())
+
+
 def prepare(model: Any, case: Case, steps: int) -> Step:
     tokens = seeded_tokens(model, case.batch, case.tokens + 1)
     prompt, token = tokens[:, :-1].contiguous(), tokens[:, -1:].contiguous()
@@ -242,8 +254,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--model",
-        help=f"a checkpoint's folder or name on the Hub, or for seeded weights {', '.join(MODELS)}."
-        " By default the first of those on a GPU, and the last on the CPU",
+        help=f"{MODEL_KINDS}. By default the first of those on a GPU, and the last on the CPU",
     )
     parser.add_argument("--repeats", type=int, default=5, help="timed runs of each case")
     parser.add_argument(
@@ -253,6 +264,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats: expected at least 1")
+    if options.save and (options.save.is_dir() or not options.save.parent.is_dir()):
+        parser.error(f"--save: expected a file in a folder that exists, got {options.save}")
     if options.profile and not torch.cuda.is_available():
         parser.error("--profile: expected a GPU")
     return options
@@ -265,8 +278,10 @@ def main() -> int:
     name = options.model or ("Qwen3.5-9B" if on_gpu else "Qwen3.5-0.8B")
     try:
         model = load(name, device)
-    except (OSError, ValueError) as error:
-        print(f"--model: {error}", file=sys.stderr)
+        with with_dropforge(model):
+            pass  # so that a refusal comes before the minutes that stock takes
+    except (OSError, ValueError, SafetensorError) as error:
+        print(f"--model: {name}: {error}\nExpected {MODEL_KINDS}", file=sys.stderr)
         return 2
 
     # cuDNN's attention makes a plan for each new length, which only the first variant would pay.
@@ -315,7 +330,7 @@ def main() -> int:
                 print(f"{variant:10}{label:18}{ms:10.2f} ms{apart:10.1e}", flush=True)
                 if options.profile:
                     print_profile(step, options.profile)
-            errors[variant] = {s: distance(logits_by_stage(model, s), exact) for s in stages}
+            errors[variant] = {s: error_of(logits_by_stage(model, s), exact) for s in stages}
         listed = ", ".join(f"{stage} {error:.1e}" for stage, error in errors[variant].items())
         print(f"{variant:10}error against float32: {listed}", flush=True)
         if options.save:

@@ -1,6 +1,8 @@
 """benchmarks/model.py, on models small enough for a test."""
 
 import json
+import math
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -69,12 +71,54 @@ def test_one_wrong_layer_of_experts_shows_in_a_deep_seeded_model(script):
     script["MODELS"]["deep"] = "qwen3_5_moe_text", TINY | EXPERTS | deep
     model = script["load"]("deep", "cpu")
     exact = script["exact_logits"](model)
-    right = script["distance"](script["logits_by_stage"](model, "prefill"), exact)
+    right = script["error_of"](script["logits_by_stage"](model, "prefill"), exact)
     model.model.layers[8].mlp.experts.down_proj.neg_()
-    wrong = script["distance"](script["logits_by_stage"](model, "prefill"), exact)
+    wrong = script["error_of"](script["logits_by_stage"](model, "prefill"), exact)
     assert wrong > script["MOST_ERROR"] * right
 
 
-def test_a_folder_that_is_no_checkpoint(script, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("wrong", "counts"),
+    [((2, 5), False), (2, True), ((slice(None), 5), True)],
+    ids=["token", "sequence", "position"],
+)
+def test_a_wrong_sequence_or_position_counts_but_not_a_lone_token(script, wrong, counts):
+    exact = torch.ones(8, 16, 4)
+    logits = 1.01 * exact
+    logits[wrong] = 2
+    assert script["error_of"](logits, exact) == pytest.approx(1 if counts else 0.01, rel=1e-3)
+    logits[wrong] = torch.nan
+    assert math.isnan(script["error_of"](logits, exact))
+
+
+def truncated(script, folder):
+    script["load"]("dense", "cpu").save_pretrained(folder)
+    os.truncate(folder / "model.safetensors", 4096)
+
+
+def llama(script, folder):
+    script["MODELS"]["llama"] = "llama", TINY | {"intermediate_size": 32}
+    script["load"]("llama", "cpu").save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda _, folder: None, "config.json"),
+        (lambda _, folder: folder.rmdir(), "no such folder"),
+        (truncated, "header"),
+        (llama, "declined"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_at_once(script, tmp_path, capsys, make, cause):
+    make(script, tmp_path)
     assert script["run"](f"--model={tmp_path}") == 2
-    assert capsys.readouterr().err.startswith("--model: ")
+    out, err = capsys.readouterr()
+    assert not out
+    assert cause in err.partition(f"--model: {tmp_path}: ")[2]
+
+
+def test_a_file_that_cannot_be_saved_is_refused_at_once(script, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        script["run"]("--model=dense", f"--save={tmp_path}/absent/times.json")
+    assert "--save: expected" in capsys.readouterr().err
