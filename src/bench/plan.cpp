@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <stdexcept>
 #include <tuple>
 
@@ -33,6 +34,14 @@ void check_names(const dataset::Dataset& dataset, const Choice& choice) {
   for (const dataset::Solution& solution : dataset.solutions) known.push_back(solution.name);
   for (const std::string& name : choice.solutions) {
     if (!has(known, name)) throw std::invalid_argument("the dataset has no solution named " + name);
+  }
+  std::set<std::string> tags;
+  for (const Workload& each : dataset.workloads) tags.insert(each.tags.begin(), each.tags.end());
+  for (const std::string& tag : choice.tags) {
+    if (tags.contains(tag)) continue;
+    std::string message = "no workload has the tag " + tag + (tags.empty() ? "" : "; there are");
+    for (const std::string& other : tags) message.append(" ").append(other);
+    throw std::invalid_argument(message);
   }
 }
 

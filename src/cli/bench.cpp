@@ -103,7 +103,7 @@ class Clerk {
 
   void begin() {
     out_ << "Device: " << hardware_.name << "\nFloor: " << hardware_.ceilings.basis
-         << ".\nError: the worst relative L2 of a head or a row, against the reference.\n";
+         << ".\nThe error is the worst relative L2 of a head or a row, against the reference.\n";
     if (plan_.too_slow != 0) {
       out_ << "This is a subset for the CPU: " << plan_.too_slow
            << " large workloads are left out, which --all runs too.\n";
@@ -258,8 +258,7 @@ void add_bench_command(CLI::App& app, int& status) {
   add_list("--definition", options.definitions, "Only this definition");
   add_list("--solution", options.solutions, "A solution's name, baseline, all, or dropforge");
   add_list("--filter", options.names, "Only workloads whose uuid or definition has this");
-  add_list("--tag", options.tags,
-           "Only workloads with this tag: target, contest, captured, serving");
+  add_list("--tag", options.tags, "Only workloads with one of these tags, such as target or model");
   bench
       .add_option("--device", options.device,
                   "cpu, webgpu, cuda or cuda:N; auto is CUDA if it can be")

@@ -16,10 +16,6 @@
 #include "dropforge/error.h"
 #include "dropforge/webgpu.h"
 
-#if DROPFORGE_CUDA
-#include "core/cuda_check.h"
-#endif
-
 namespace dropforge::cli {
 namespace {
 
@@ -54,11 +50,6 @@ Part probe_device(const std::string& name, Describe describe) {
 }
 
 std::string describe_card(int index) {
-#if DROPFORGE_CUDA
-  int driver = 0;  // The runtime would call an absent one too old.
-  check_cuda(cudaDriverGetVersion(&driver), "asking for the driver");
-  if (driver == 0) throw DeviceError("no NVIDIA driver was found");
-#endif
   const DeviceFacts& card = device_facts(index);
   return card.name + ", sm_" + std::to_string(card.compute_capability) + ", " +
          std::to_string(card.multiprocessors) + " SMs: " +

@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <iostream>
 #include <new>
+#include <string>
+#include <vector>
 
 #include "bench/report.h"
 #include "bench/worker/callee.h"
@@ -34,6 +36,8 @@ int run(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::RequiredError& error) {
+    const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
+    if (!unknown.empty()) std::cerr << "Not understood: " << bench::printable(unknown[0]) << "\n";
     std::cerr << error.what() << "\n\n" << app.help();
     return kBadInput;
   } catch (const CLI::ParseError& error) {

@@ -25,6 +25,9 @@ struct Card {
 };
 
 int count_or_throw() {
+  int driver = 0;  // The runtime would call an absent one too old.
+  check_cuda(cudaDriverGetVersion(&driver), "asking for the driver");
+  if (driver == 0) throw DeviceError("no NVIDIA driver was found");
   int count = 0;
   check_cuda(cudaGetDeviceCount(&count), "looking for a CUDA card");
   return count;

@@ -152,9 +152,14 @@ def test_inputs_outside_the_domain_exit_1(root):
     ("args", "message"),
     [
         ([], "subcommand"),
+        (["bnch"], "Not understood: bnch"),
+        (["bench", DATASET, "--tag", "targt"], "the tag targt; there are "),
         (["bench"], "dataset is not a dataset folder"),
         (["bench", "--device", "cuda:x"], "expected auto, cpu, webgpu, cuda or cuda:N"),
-        (["bench", DATASET, "--tag", "captured", "--device", "cuda:99"], "CUDA|cuda:99"),
+        (
+            ["bench", DATASET, "--tag", "captured", "--device", "cuda:99"],
+            "CUDA|cuda:99|no NVIDIA driver",
+        ),
         (["bench", "--device", "cpu", "--backend", "general"], "needs a GPU"),
         (["bench", "--fast"], "--fast"),
     ],
