@@ -39,10 +39,14 @@ if TYPE_CHECKING:
         sparse,
         weights,
     )
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
         """Imports a module at its first use, so that dropforge.onnxruntime loads no PyTorch."""
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
         if name not in (*__all__, "onnxruntime"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return import_module(f"{__name__}.{name}")

@@ -29,7 +29,7 @@ def _at_load_time(symbol: str, name: str, *structs: dict[str, str]) -> Callable[
 
 
 _OUT = {"out": "Tensor(a!)"}
-_OPTIONS = {**_OUT, "bias": "Tensor?", "gated": "bool", "quantize": "str", "backend": "str"}
+_OPTIONS = {**_OUT, "bias": "Tensor?", "gated": "bool", "quantize": "str?", "backend": "str"}
 _A = {"dense": {"a": "Tensor"}, "quantized": _quantized("a")}
 _B = {"packed": _packed("b"), "quantized": _quantized("b")}
 

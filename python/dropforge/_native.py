@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from importlib.resources import files
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -28,11 +29,15 @@ def load(symbol: str, operator: str, names: Sequence[str]) -> Callable[..., Any]
     function = _MODULE[symbol]
 
     def general(*values: object) -> Any:
+        tensors = [(name, x) for name, x in zip(cycle(names), values) if isinstance(x, Tensor)]
+        for name, x in tensors:
+            if x.is_neg():
+                raise ValueError(f"{operator}: {name}: expected no lazy negation; call resolve_neg")
         try:
             return function(*values)
         except (BufferError, RuntimeError) as error:
-            for name, x in zip(names, values, strict=False):
-                if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_meta):
+            for name, x in tensors:
+                if x.layout != torch.strided or x.is_meta:
                     raise ValueError(
                         f"{operator}: {name}: expected a strided CPU or CUDA tensor, "
                         f"got a {x.layout} one on {x.device}"

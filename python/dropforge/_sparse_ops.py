@@ -25,7 +25,7 @@ _CHOICE = {
     "counts": "Tensor?",
     "pinned.first": "SymInt",
     "pinned.last": "SymInt",
-    "slots.table": "Tensor?",
+    "slots.page_table": "Tensor?",
     "slots.requests": "Tensor?",
     "page_size": "SymInt",
 }

@@ -38,6 +38,8 @@ Layout = Literal["row_major", "swizzled_scales", "aiter"]
 Rule = Literal["free", "floor", "even", "ceil"]
 Quantize = Literal["none", "mxfp4", "fp8_per_token", "fp8_per_128"]
 
+_K_STEPS = {"mxfp4": 32, "nvfp4": 16, "fp8": 1}
+
 
 class Quantized(NamedTuple):
     """A matrix [R, K] of codes and scales, as checkpoints and engines hold it.
@@ -160,14 +162,18 @@ def quantize(
     """
     try:
         shape = _shape("gemm.quantize", "x", x)
+        if format not in _K_STEPS:
+            raise ValueError(
+                f"gemm.quantize: format: expected one of {(*_K_STEPS,)}, got {format!r}"
+            )
+        if shape[-1] % _K_STEPS[format]:
+            raise ValueError(
+                f"gemm.quantize: x: expected a K that cuts no scale block, got {shape[-1]}"
+            )
         route = _native.route(x)
         if format == "nvfp4" and tensor_scale is None:
             tensor_scale, divides = x.new_empty(shape[:-2], dtype=torch.float32), True
             _gemm_ops.choose_tensor_scale[route](x, tensor_scale)
-        if format != "fp8" and shape[-1] % 2:
-            raise ValueError(
-                f"gemm.quantize: x: expected a K that cuts no scale block, got {shape[-1]}"
-            )
         codes, scales = _allocate(x, format, shape, layout, block)
         out = Quantized(format, codes, scales, layout, tensor_scale, divides, *block)
         _gemm_ops.quantize[route](x, *out, rule or ("even" if format == "mxfp4" else "free"))
@@ -239,7 +245,7 @@ def multiply(
     *,
     bias: Tensor | None = None,
     gated: bool = False,
-    quantize: Quantize = "none",
+    quantize: Quantize | None = None,
     out: Tensor | None = None,
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
@@ -253,7 +259,8 @@ def multiply(
         bias: [N] or [L, N], of any floating dtype.
         gated: `out` is [M, N / 2], and its column i is silu(column 2 i) * (column 2 i + 1).
         quantize: What the call does to a 16-bit `a` first: MXFP4 by the rule "even", or FP8 with a
-            scale for each row or for each 128 of a row.
+            scale for each row or for each 128 of a row. The default is "fp8_per_128" if `b` is FP8
+            or was packed for FP8, which is how engines run those, and otherwise "none".
         out: [M, N], with any floating dtype and strides.
         dtype: Of a new `out`. By default that of `a`, or bfloat16 if `a` is Quantized.
         backend: "general" keeps to the GPU kernels that need nothing of Hopper.

@@ -128,11 +128,9 @@ def multiply(
         bias: [E, N] or [N], of any floating dtype.
         gate: With it `out` has N / 2 columns.
         input_weights: [M, top_k], with Gathered or Choices: what each slot multiplies its row by.
-        quantize: As in `gemm.multiply`. The default is "fp8_per_128" for a 16-bit `a` if `b` is FP8
-            or was packed for FP8, and otherwise "none".
         expected_rows: For an expert that has any. It affects only speed, and 0 takes the rows to be
             spread over all E.
-        out, dtype, backend: As in `gemm.multiply`. A new `out` is not zeroed.
+        quantize, out, dtype, backend: As in `gemm.multiply`. A new `out` is not zeroed.
     """
     try:
         layout = _layout_fields(groups)
@@ -160,10 +158,7 @@ def multiply_list(
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> list[Tensor]:
-    """`gemm.multiply` of each a[i] and b[i], on one device. Their M, N and K may all differ.
-
-    `quantize` has the default that it has in `multiply`.
-    """
+    """`gemm.multiply` of each a[i] and b[i], on one device. Their M, N and K may all differ."""
     try:
         name = "grouped.multiply_list"
         for key, given in (("b", b), ("bias", bias), ("out", out)):

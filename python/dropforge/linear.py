@@ -1,7 +1,7 @@
 """A torch.nn.Linear for inference, whose weights stay in FP4 or FP8."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +22,7 @@ class Linear(nn.Module):
     Args:
         weight: [N, K], from `gemm.pack` or `weights.load`.
         bias: [N].
-        gated: As in `gemm.multiply`. With it, out_features is N / 2.
-        quantize: As there. The default is "none", but "fp8_per_128" for FP8 weights in blocks of
-            128 x 128, which is how engines run those.
+        gated, quantize: As in `gemm.multiply`. With the first, out_features is N / 2.
     """
 
     packed: Tensor
@@ -46,11 +44,16 @@ class Linear(nn.Module):
                 f"Linear: weight: expected one matrix, got {[*weight.shape]}; choose an expert"
             )
         rows, self.in_features = weight.shape
+        if bias is not None and bias.shape != (rows,):
+            raise ValueError(f"Linear: bias: expected shape [{rows}], got {[*bias.shape]}")
+        if quantize not in (None, *get_args(Quantize)):
+            raise ValueError(
+                f"Linear: quantize: expected one of {get_args(Quantize)}, got {quantize!r}"
+            )
         self.out_features = rows // 2 if gated else rows
         self.packing = weight.packing
         self.gated = gated
-        fp8_blocks = self.packing.format == "fp8" and self.packing.block == (128, 128)
-        self.quantize: Quantize = quantize or ("fp8_per_128" if fp8_blocks else "none")
+        self.quantize = quantize
         self.register_buffer("packed", weight.bytes)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, False))
 

@@ -1,6 +1,7 @@
 """Mixture of experts: choosing each token's experts, sorting those choices, and the whole layer."""
 
 import warnings
+from numbers import Integral
 from typing import Literal, NamedTuple
 
 import torch
@@ -397,6 +398,6 @@ def _new_alignment(operator: str, ids: Tensor, experts: int, blocks: Blocks) -> 
     return Alignment(*[ids.new_empty(length, dtype=torch.int32) for length in lengths])
 
 
-def _check_count(operator: str, name: str, count: object, most: int) -> None:
-    if not isinstance(count, (int, torch.SymInt)) or not 1 <= count <= most:
+def _check_count(operator: str, name: str, count: int, most: int) -> None:
+    if not isinstance(count, (int, torch.SymInt, Integral)) or not 1 <= count <= most:
         raise ValueError(f"{operator}: {name}: expected an integer from 1 to {most}, got {count!r}")

@@ -62,7 +62,7 @@ class Indexer(NamedTuple):
 class Slots(NamedTuple):
     """Turns chosen indices into slots, or into -1 where the table has no page."""
 
-    table: Tensor  # [B, most pages]
+    page_table: Tensor  # [B, most pages]
     page_size: int
     requests: Tensor | None = None  # as an Indexer's
 
@@ -268,6 +268,7 @@ def nsa(
         block_counts: [tokens, Hkv or 1]: only so many blocks count.
         window_size: With the token itself, or 0 for no window.
         scale: Positive; by default 1 / sqrt(D).
+        backend: Of the compressed branch and the window alone.
     """
     try:
         if out is None:
@@ -308,4 +309,4 @@ def _indices(operator: str, rows: Tensor, k: int, group: int, out: Tensor | None
 
 
 def _translation(slots: Slots | None) -> tuple[Tensor | None, Tensor | None, int]:
-    return (None, None, 0) if slots is None else (slots.table, slots.requests, slots.page_size)
+    return (None, None, 0) if slots is None else (slots.page_table, slots.requests, slots.page_size)

@@ -50,6 +50,14 @@ std::string spell(DLDataType dtype) {
   return tvm::ffi::DLDataTypeToString(dtype);
 }
 
+/// As Python would say it, where TVM-FFI has three kinds of string and two of tensor.
+std::string type_name(tvm::ffi::AnyView value) {
+  if (value.try_cast<tvm::ffi::String>()) return "str";
+  if (value.try_cast<DLTensor*>()) return "Tensor";
+  if (value.type_index() == kTVMFFIArray) return "a sequence";
+  return value.GetTypeKey();
+}
+
 void* first_element(const DLTensor& view) {
   return static_cast<std::byte*>(view.data) + view.byte_offset;
 }
@@ -68,7 +76,7 @@ T Call::next(const char* name, const char* expected) {
 }
 
 void Call::refuse_next(const char* name, const char* expected) const {
-  refuse(name, expected, at_end() ? "too few arguments" : args_[position_].GetTypeKey());
+  refuse(name, expected, at_end() ? "too few arguments" : type_name(args_[position_]));
 }
 
 void Call::refuse(const char* name, const std::string& expected, const std::string& got) const {
@@ -86,7 +94,10 @@ Tensor Call::tensor(const char* name) {
   const DLTensor& view = *next<DLTensor*>(name, "a tensor");
   const std::optional<DType> dtype = dtype_of(view.dtype, kDTypes);
   if (!dtype) {
-    refuse(name, "dtype float32, float16, bfloat16, int32, int64 or bool", spell(view.dtype));
+    const bool whole = view.dtype.code == kDLInt || view.dtype.code == kDLUInt;
+    refuse(name,
+           whole ? "integers to be int32 or int64" : "floats to be float32, float16 or bfloat16",
+           spell(view.dtype));
   }
   return view_of(name, view, *dtype);
 }

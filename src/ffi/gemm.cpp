@@ -6,7 +6,6 @@
 
 #include "ffi/call.h"
 #include "ffi/operands.h"
-#include "ffi/options.h"
 #include "ffi/packing.h"
 
 namespace dropforge::ffi {
@@ -99,13 +98,12 @@ Any gemm_unpack(PackedArgs packed) {
 
 Any multiply(PackedArgs packed, auto read_a, auto read_b) {
   Call call("gemm.multiply", packed);
-  const gemm::Args args{.a = read_a(call, "a"),
-                        .b = read_b(call, "b"),
-                        .out = call.tensor("out"),
-                        .bias = call.optional_tensor("bias"),
-                        .gated = call.flag("gated"),
-                        .quantize = read_quantize(call),
-                        .backend = read_backend(call)};
+  gemm::Args args{.a = read_a(call, "a"),
+                  .b = read_b(call, "b"),
+                  .out = call.tensor("out"),
+                  .bias = call.optional_tensor("bias"),
+                  .gated = call.flag("gated")};
+  read_product_options(call, args);
   const Scratch scratch(gemm::workspace_bytes(args), args.out.device);
   gemm::multiply(args, scratch.workspace(), current_stream(args.out.device));
   return nullptr;

@@ -8,7 +8,6 @@
 #include "dropforge/error.h"
 #include "ffi/call.h"
 #include "ffi/operands.h"
-#include "ffi/options.h"
 
 namespace dropforge::ffi {
 namespace {
@@ -42,13 +41,6 @@ gemm::Groups read_groups(Call& call) {
   }
 }
 
-/// Completes the arguments of either product, and must come after `a` and `b`.
-void read_options(Call& call, auto& args) {
-  const bool dense = std::holds_alternative<Tensor>(args.a);
-  args.quantize = read_quantize(call, dense && needs_fp8(args.b));
-  args.backend = read_backend(call);
-}
-
 Any grouped_multiply(PackedArgs packed) {
   Call call("grouped.multiply", packed);
   gemm::GroupedArgs args{.a = read_input(call, "a"),
@@ -59,7 +51,7 @@ Any grouped_multiply(PackedArgs packed) {
                          .gate = call.optional("gate", 4, read_gate),
                          .input_weights = call.optional_tensor("input_weights"),
                          .expected_rows = call.int32("expected_rows")};
-  read_options(call, args);
+  read_product_options(call, args);
   const Scratch scratch(gemm::workspace_bytes(args), args.out.device);
   gemm::multiply(args, scratch.workspace(), current_stream(args.out.device));
   return nullptr;
@@ -76,7 +68,7 @@ Any grouped_multiply_list(PackedArgs packed) {
                       .out = call.tensor("out"),
                       .bias = call.optional_tensor("bias"),
                       .gated = call.flag("gated")};
-      read_options(call, args);
+      read_product_options(call, args);
       list.push_back(args);
     } catch (const ArgumentError& error) {
       throw ArgumentError(error.what() + (" (in product " + std::to_string(list.size()) + ")"));

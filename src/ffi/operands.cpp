@@ -108,13 +108,9 @@ gemm::Gate read_gate(Call& call) {
   });
 }
 
-gemm::Quantize read_quantize(Call& call) {
-  return call.choice<gemm::Quantize>("quantize", {"none", "mxfp4", "fp8_per_token", "fp8_per_128"});
-}
-
 gemm::Quantize read_quantize(Call& call, bool to_fp8) {
-  if (!call.skip_none()) return read_quantize(call);
-  return to_fp8 ? gemm::Quantize::kFp8Per128 : gemm::Quantize::kNone;
+  if (call.skip_none()) return to_fp8 ? gemm::Quantize::kFp8Per128 : gemm::Quantize::kNone;
+  return call.choice<gemm::Quantize>("quantize", {"none", "mxfp4", "fp8_per_token", "fp8_per_128"});
 }
 
 }  // namespace dropforge::ffi

@@ -5,6 +5,7 @@
 
 #include "dropforge/grouped.h"
 #include "ffi/call.h"
+#include "ffi/options.h"
 
 namespace dropforge::ffi {
 
@@ -25,7 +26,6 @@ std::variant<gemm::Packed, gemm::Quantized> read_weights(Call& call, const char*
 /// Its fields in order. The limit may be None.
 gemm::Gate read_gate(Call& call);
 
-gemm::Quantize read_quantize(Call& call);
 /// None means FP8 for each 128 if `to_fp8`, and otherwise no rounding.
 gemm::Quantize read_quantize(Call& call, bool to_fp8);
 
@@ -38,6 +38,13 @@ inline bool needs_fp8(const gemm::Packed& b) {
 template <typename... Forms>
 bool needs_fp8(const std::variant<Forms...>& b) {
   return std::visit([](const auto& form) { return needs_fp8(form); }, b);
+}
+
+/// Completes the arguments of a product, plain or grouped, and must come after `a` and `b`.
+void read_product_options(Call& call, auto& args) {
+  const bool dense = std::holds_alternative<Tensor>(args.a);
+  args.quantize = read_quantize(call, dense && needs_fp8(args.b));
+  args.backend = read_backend(call);
 }
 
 }  // namespace dropforge::ffi

@@ -36,6 +36,7 @@ void PyEval_RestoreThread(PyThreadState*);
 double PyFloat_AsDouble(PyObject*);
 long long PyLong_AsLongLongAndOverflow(PyObject*, int* overflow);
 PyObject* PyLong_FromLongLong(long long);
+PyObject* PyObject_CallMethod(PyObject*, const char* name, const char* format, ...);
 PyObject* PyObject_CallObject(PyObject*, PyObject* tuple);
 int PyObject_IsTrue(PyObject*);
 PyObject* PyObject_Type(PyObject*);
@@ -58,6 +59,19 @@ struct Shortcut {
   PyObject* tensor_type;
   const DLPackExchangeAPI* framework;
 };
+
+/// DLPack drops PyTorch's lazy negation. It is found on the imaginary part of a conjugate, whose
+/// elements are never neighbours, so most tensors need not be asked.
+bool is_negated(PyObject* object, const DLTensor& tensor) {
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.strides[axis] == 1 && tensor.shape[axis] > 1) return false;
+  }
+  PyObject* const answer = PyObject_CallMethod(object, "is_neg", nullptr);
+  if (answer == nullptr) return true;
+  const bool negated = PyObject_IsTrue(answer) != 0;
+  Py_DecRef(answer);
+  return negated;
+}
 
 /// Views of Python's values, as TVM-FFI's C convention has them.
 class Borrowed {
@@ -129,6 +143,7 @@ class Borrowed {
   bool read(PyObject* object, DLTensor& tensor) {
     const DLPackExchangeAPI& framework = *shortcut_.framework;
     if (framework.dltensor_from_py_object_no_sync(object, &tensor) != 0) return false;
+    if (is_negated(object, tensor)) return false;
     if (card_ || tensor.device.device_type != kDLCUDA) return true;
     card_ = tensor.device.device_id;
     return framework.current_work_stream(kDLCUDA, *card_, &stream_) == 0;

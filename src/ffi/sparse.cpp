@@ -95,9 +95,9 @@ sparse::Choice read_choice(Call& call) {
                               .counts = call.optional_tensor("counts"),
                               .pinned_first = call.int32("pinned"),
                               .pinned_last = call.int32("pinned"),
-                              .paging = read_paging(call, "slots.table"),
+                              .paging = read_paging(call, "slots.page_table"),
                               .page_size = call.int32("page_size")};
-  if (!choice.paging && choice.page_size != 0) call.refuse("slots.table", "a tensor", "None");
+  if (!choice.paging && choice.page_size != 0) call.refuse("slots.page_table", "a tensor", "None");
   return choice;
 }
 

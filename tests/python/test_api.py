@@ -5,6 +5,7 @@ After a deliberate change: python tests/python/test_api.py > tests/python/api.tx
 
 import inspect
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
@@ -51,6 +52,10 @@ def surface():
         yield module.__name__
         for name, x in sorted(exported(module)):
             yield from (f"  {line}" for line in described(module, name, x))
+
+
+def test_the_version_is_the_distributions():
+    assert dropforge.__version__ == version("dropforge")
 
 
 def test_the_surface_is_the_one_on_record():

@@ -146,7 +146,7 @@ def test_packed_weights_survive_a_file(device, format, tmp_path):
     assert loaded.packing == packed.packing
     assert_same_bits(gemm.pack(q.to(device)).bytes, packed.bytes)
     a = torch.randn(3, 288, device=device).bfloat16()
-    assert_rows_within(gemm.multiply(a, loaded), product(a, q.to(device)))
+    assert_rows_within(gemm.multiply(a, loaded, quantize="none"), product(a, q.to(device)))
 
 
 def test_version_1_stays_readable(device):
@@ -168,7 +168,7 @@ def test_version_1_stays_readable(device):
 def test_16_bit_activations(device, format, dtype, m, n, k):
     a = torch.randn(m, k, device=device).to(dtype)
     b, bias = random_matrix(format, (n, k), device), torch.randn(n, device=device)
-    out = gemm.multiply(a, gemm.pack(b, activations=dtype), bias=bias)
+    out = gemm.multiply(a, gemm.pack(b, activations=dtype), bias=bias, quantize="none")
     assert out.dtype == dtype
     assert_rows_within(out, product(a, b, bias))
 
@@ -181,7 +181,7 @@ def test_a_batch_into_a_strided_output(device, format, backend, prepare):
     b, bias = random_matrix(format, (3, 130, 288), device), torch.randn(3, 130, device=device)
     room = torch.full((5, 131, 3), torch.nan, device=device, dtype=torch.bfloat16)
     out = room.permute(2, 0, 1)[..., :130]
-    assert gemm.multiply(a, prepare(b), bias=bias, out=out, backend=backend) is out
+    assert gemm.multiply(a, prepare(b), bias=bias, quantize="none", out=out, backend=backend) is out
     assert_rows_within(out, product(a, b, bias))
     assert room[:, 130].isnan().all()
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 from torch.nn.functional import silu
 
-from dropforge import gemm
+from dropforge import gemm, grouped
 from dropforge.linear import Linear
 from narrow import FP8_BOUND, assert_rows_within, assert_same_bits, product, random_matrix
 from reference import TENSOR_CORE_BOUND
@@ -30,7 +30,8 @@ def new_layer(device, format="mxfp4", shape=(N, K), **options):
     """A layer, and what it should compute."""
     q, bias = random_matrix(format, shape, device), torch.randn(shape[0], device=device).bfloat16()
     layer = Linear.from_checkpoint(named("w", q, bias), "w", **options)
-    return layer, lambda x: product(x, q, bias, quantize=layer.quantize)
+    quantize = layer.quantize or ("fp8_per_128" if format == "fp8" else "none")
+    return layer, lambda x: product(x, q, bias, quantize=quantize)
 
 
 def tokens(device, *leading):
@@ -69,9 +70,31 @@ def test_odd_inputs(device):
 @pytest.mark.parametrize(("format", "quantize"), [("mxfp4", "fp8_per_128"), ("fp8", None)])
 def test_fp8_activations(device, format, quantize):
     layer, wanted = new_layer(device, format, quantize=quantize)
-    assert layer.quantize == "fp8_per_128"
     x = tokens(device, 5)
     assert_rows_within(layer(x), wanted(x), FP8_BOUND)
+
+
+@pytest.mark.parametrize(
+    ("format", "block", "activations", "default"),
+    [
+        ("fp8", (128, 128), torch.bfloat16, "fp8_per_128"),
+        ("fp8", (1, 128), torch.bfloat16, "fp8_per_128"),
+        ("mxfp4", None, torch.float8_e4m3fn, "fp8_per_128"),
+        ("mxfp4", None, torch.bfloat16, "none"),
+    ],
+)
+def test_every_product_has_one_default(device, format, block, activations, default):
+    b = gemm.pack(random_matrix(format, (N, K), device, block), activations=activations)
+    x = tokens(device, 5)
+    wanted = gemm.multiply(x, b, quantize=default)
+    for actual in (gemm.multiply(x, b), Linear(b)(x), *grouped.multiply_list([x], [b])):
+        assert_same_bits(actual, wanted)
+
+
+@pytest.mark.parametrize("wrong", [{"bias": torch.zeros(N + 1)}, {"quantize": "fp8"}])
+def test_a_wrong_option_is_refused_before_any_call(wrong):
+    with pytest.raises(ValueError, match=f"^Linear: {next(iter(wrong))}: expected"):
+        Linear(new_layer("cpu")[0].weight, **wrong)
 
 
 @pytest.mark.parametrize("biased", ["", "gate", "up", "gate up"])

@@ -1,5 +1,6 @@
 """dropforge.moe against each model family's own formulas, in fp64."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import softplus
@@ -133,6 +134,10 @@ def test_vllms_functions(device):
 
 
 LOGITS, IDS = torch.zeros(2, 8), torch.zeros(2, 2, dtype=torch.int32)
+
+
+def test_a_count_may_be_numpys():
+    assert torch.equal(moe.route(LOGITS, np.int64(2)).ids, moe.route(LOGITS, 2).ids)
 
 
 @pytest.mark.parametrize(

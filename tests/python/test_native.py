@@ -54,7 +54,7 @@ def test_other_values_are_converted(device):
         ({"decay_form": "\ud800"}, UnicodeEncodeError, "surrogates"),
         # TVM-FFI 0.1.11 refuses it, and 0.1.16 passes it on as a type of its own.
         ({"null_slot": 1 << 64}, (OverflowError, ValueError), "too large|null_slot: expected an"),
-        ({"scale": torch.ones(())}, ValueError, r"scale: expected a number, got ffi\.Tensor"),
+        ({"scale": torch.ones(())}, ValueError, r"scale: expected a number, got Tensor"),
     ],
 )
 def test_what_cannot_be_borrowed_is_refused(device, changes, error, message):

@@ -188,7 +188,7 @@ SCORES, TABLE = torch.zeros(4, 9), torch.zeros(3, 2, dtype=torch.int32)
         ({"pinned": (-1, 0)}, "pinned_first: expected 0 to"),
         ({"out": torch.zeros(4, 2, dtype=torch.int64)}, "out: expected dtype int32"),
         ({"out": TABLE}, r"out: expected shape \[4, 2\], got \[3, 2\]"),
-        ({"slots": Slots(TABLE, 16)}, "slots.table: expected a number of rows that divides 4"),
+        ({"slots": Slots(TABLE, 16)}, "slots.page_table: expected a number of rows that divides 4"),
         ({"slots": Slots(TABLE[:2], 0)}, "page_size: expected 1 to"),
     ],
 )

@@ -68,7 +68,7 @@ def assert_same_tensors(actual, wanted):
 
 def assert_multiplies_as(packed, q, device):
     a = torch.randn(*q.shape[:-2], 2, q.shape[-1], device=device).bfloat16()
-    assert_rows_within(gemm.multiply(a, packed), product(a, q.to(device)))
+    assert_rows_within(gemm.multiply(a, packed, quantize="none"), product(a, q.to(device)))
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)

@@ -82,7 +82,7 @@ Ranking check_choice(const Checker& check, const Choice& out, const RowRanges& r
           .pinned_last = out.pinned_last,
           .ranges = ranges,
           .counts = check_integers(check, "counts", out.counts, {}, {rows}),
-          .pages = check_pages(check, "slots.table", out.paging, rows, out.page_size),
+          .pages = check_pages(check, "slots.page_table", out.paging, rows, out.page_size),
           .indices = static_cast<std::int32_t*>(indices.data),
           .row_stride = indices.strides[0],
           .column_stride = indices.strides[1]};
