@@ -3,9 +3,9 @@ project(dropforge VERSION 0.1.0 LANGUAGES CXX)
 
 include(GNUInstallDirs)
 
-# The toolkit's installer leaves nvcc off the PATH.
-find_program(DROPFORGE_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
-             PATH_SUFFIXES bin)
+# The toolkit's installer leaves nvcc off the PATH, and so does scripts/setup.sh.
+find_program(DROPFORGE_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH
+             PATHS /usr/local/cuda ${PROJECT_SOURCE_DIR}/build/tools/cuda PATH_SUFFIXES bin)
 if(DROPFORGE_NVCC OR CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
   set(have_nvcc ON)
 else()

@@ -3,7 +3,7 @@
 The model passes its text mask to every cross-attention. For a prompt that fills its length the
 mask has no effect, so the call is recorded as plain attention; for a padded prompt it is kept.
 
-Usage: python capture_ltx.py [DIR]
+Usage: python capture_ltx.py [DIR], with diffusers installed
 """
 
 import sys
