@@ -56,6 +56,7 @@ struct ActivateJob {
     const int width = std::min<std::int64_t>(p.width - first, p.span_width);
     const Span span{p, Row<kType>::of(p.x, row, first), Row<kType>::of(p.up, row, first),
                     Row<kType>::of(p.out, row, first)};
+    team.await();
     span.template pass<N, ActivateParams::kBatch>(team, 0, width / N * N);
     if constexpr (N > 1) span.template pass<1, 1>(team, width / N * N, width);
   }

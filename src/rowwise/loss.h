@@ -166,6 +166,7 @@ struct LossJob {
   template <class Team>
   DROPFORGE_HOST_DEVICE static void run(const LossParams& p, int job, const Team& team) {
     const int row = p.first_row + job;
+    team.await();
     const std::int64_t label = p.label(row);
     if (label == p.ignore_index || label < 0 || label >= p.classes) {
       const RowLoss stray{kNan, kNan, 1.0F, RowLoss::kMissed};
@@ -259,6 +260,7 @@ struct TotalParams {
   struct Job {
     template <class Team>
     DROPFORGE_HOST_DEVICE static void run(const TotalParams& p, int /*job*/, const Team& team) {
+      team.await();
       Totals all;
       const auto load = [&](int row) { return p.rows[row]; };
       sweep<1, kBatch>(team, 0, p.count, load, [&](int /*row*/, const RowLoss& row) {

@@ -23,6 +23,17 @@ Rows check_modulation(const Checker& check, const char* name, const std::optiona
   return rows_of(*t, t->rank - 1, rows / own);
 }
 
+void plan_hints(NormParams& p, const DeviceFacts& card) {
+  constexpr std::int64_t kLeadBytes = 3800 << 10;  // A microsecond of an H200's memory.
+  constexpr int kShortRow = 4096;                  // An SM holds enough of these.
+  const std::int64_t bytes = std::int64_t{p.width} * dtype_size(p.x.dtype) * (p.residual ? 2 : 1);
+  if (bytes <= kShortRow) return;
+  p.lead = static_cast<int>(kLeadBytes / bytes);
+  // The kernel's registers leave an SM as many threads as the largest block has.
+  const int resident = card.multiprocessors * (Teams::kMostThreads / p.teams.size);
+  if (p.lead > 0) p.first_leader = resident - p.lead;
+}
+
 }  // namespace
 
 NormParams plan(const NormArgs& args) {
@@ -66,6 +77,7 @@ NormParams plan(const NormArgs& args) {
   const int columns = piece_width(x.dtype, p.wide);
   const int held = NormParams::held(columns, p.residual ? 2 : 1);
   p.teams = Teams::holding(width == 0 ? 0 : rows, width / columns, held);
+  if (const DeviceFacts* card = card_of(x.device)) plan_hints(p, *card);
   return p;
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 #include <type_traits>
 
 #include "rowwise/teams.h"
@@ -19,6 +20,11 @@ struct NormParams {
 
   Teams teams;
   int width = 0;
+  /// An SM holds few long rows, and loads nothing for one while it sums and stores it. So a job
+  /// asks the L2 for the row that is `lead` later, unless that one starts as early as itself. The
+  /// first `lead` ask for their own, while the previous kernel ends.
+  int lead = 0;
+  int first_leader = std::numeric_limits<int>::max();
   bool wide = false;
   bool alike = false;  ///< The weight, the scale and the shift have x's dtype, or are absent.
   bool round_sum = false;
@@ -55,6 +61,11 @@ struct NormJob {
       if (kAlike && p.weight) inputs.back() = like_weight.template piece<N>(column);
       return inputs;
     };
+    if (N > 1 && team.rank == 0) {
+      if (row < p.lead) hint_row(p, row, team);
+      if (row >= p.first_leader && row < p.teams.jobs - p.lead) hint_row(p, row + p.lead, team);
+    }
+    team.await();
     const Batch<N, NormParams::held(N, kInputs), Inputs> held(team, 0, p.width, load);
     const auto pass = [&](auto use) {
       held.each(use);
@@ -98,6 +109,13 @@ struct NormJob {
   using Stored = Piece<kType, N>;
   using Inputs = std::array<Stored, kInputs + (kAlike ? 1 : 0)>;
   using Operand = std::conditional_t<kAlike, Row<kType>, AnyRow>;
+
+  template <class Team>
+  DROPFORGE_HOST_DEVICE static void hint_row(const NormParams& p, int row, const Team& team) {
+    const int bytes = p.width * dtype_size(kType);
+    team.hint(Row<kType>::of(p.x, row).first, bytes);
+    if (adds(p)) team.hint(Row<kType>::of(p.residual, row).first, bytes);
+  }
 
   DROPFORGE_HOST_DEVICE static Operand operand(const Rows& rows, int row) {
     if constexpr (kAlike) {

@@ -5,6 +5,9 @@
 //
 //   rank, size   the thread's place in the team
 //   Sum          the type in which a thread adds up its share of a row
+//   await()      to be called before the job touches memory; what comes earlier is done while the
+//                previous kernel ends
+//   hint(p, n)   asks the L2 for n bytes, in aligned pieces; it may come before await
 //   total(x)     the sum of x over the team, in a fixed order; at most once in a job
 #pragma once
 
@@ -56,6 +59,9 @@ struct Alone {
   using Sum = double;
   static constexpr int rank = 0;
   static constexpr int size = 1;
+
+  static void await() {}
+  static void hint(const void* /*from*/, int /*bytes*/) {}
 
   template <class T>
   static T total(T x) {

@@ -25,6 +25,9 @@ struct PlayedTeam {
   bool adding;
   std::any& sum;
 
+  static void await() {}
+  static void hint(const void* /*from*/, int /*bytes*/) {}
+
   template <class T>
   T total(T x) const {
     if (!adding) return std::any_cast<T>(sum);

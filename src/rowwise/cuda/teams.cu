@@ -9,6 +9,7 @@
 #include "rowwise/loss.h"
 #include "rowwise/norm.h"
 #include "rowwise/run.h"
+#include "sm90/tma.cuh"
 
 namespace dropforge::rowwise::cuda {
 namespace {
@@ -37,6 +38,14 @@ struct Team {
   int rank;
   int size;
 
+  __device__ static void await() { await_previous_kernel(); }
+
+  __device__ static void hint([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    sm90::hint_bytes(from, bytes);
+#endif
+  }
+
   /// T{} must add nothing.
   template <class T>
   __device__ __forceinline__ T total(T x) const {
@@ -58,7 +67,6 @@ template <class Job, class Params>
 __global__ void __launch_bounds__(Teams::kMostThreads)
     teams_kernel(const __grid_constant__ Params p) {
   const auto [job, rank] = p.teams.seat(blockIdx.x, threadIdx.x);
-  await_previous_kernel();
   if (job < unsigned(p.teams.jobs)) Job::run(p, job, Team{rank, p.teams.size});
 }
 
