@@ -31,8 +31,8 @@ constexpr uint64_t next_slice(Along along) {
 #define DROPFORGE_D8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define DROPFORGE_D32 DROPFORGE_D8 ",%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19" \
                                    ",%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define DROPFORGE_D64 DROPFORGE_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                                    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define DROPFORGE_D48 DROPFORGE_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define DROPFORGE_D64 DROPFORGE_D48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define DROPFORGE_D96 DROPFORGE_D64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
                                     ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define DROPFORGE_D128 DROPFORGE_D96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106" \
@@ -57,6 +57,8 @@ constexpr uint64_t next_slice(Along along) {
   }
 DROPFORGE_PRODUCT(16, DROPFORGE_D8, "%8, %9", "%10", "%11, %12", DROPFORGE_8(0))
 DROPFORGE_PRODUCT(64, DROPFORGE_D32, "%32, %33", "%34", "%35, %36", DROPFORGE_32(0))
+DROPFORGE_PRODUCT(96, DROPFORGE_D48, "%48, %49", "%50", "%51, %52",
+                  DROPFORGE_32(0), DROPFORGE_8(32), DROPFORGE_8(40))
 DROPFORGE_PRODUCT(128, DROPFORGE_D64, "%64, %65", "%66", "%67, %68", DROPFORGE_32(0), DROPFORGE_32(32))
 DROPFORGE_PRODUCT(192, DROPFORGE_D96, "%96, %97", "%98", "%99, %100",
                   DROPFORGE_32(0), DROPFORGE_32(32), DROPFORGE_32(64))
@@ -70,6 +72,7 @@ DROPFORGE_PRODUCT(256, DROPFORGE_D128, "%128, %129", "%130", "%131, %132",
 #undef DROPFORGE_32
 #undef DROPFORGE_D8
 #undef DROPFORGE_D32
+#undef DROPFORGE_D48
 #undef DROPFORGE_D64
 #undef DROPFORGE_D96
 #undef DROPFORGE_D128

@@ -26,6 +26,7 @@ TEST(Plans, OfAModelsShapes) {
             std::tuple(Path::kWide, 256, 2, 132));
   EXPECT_EQ(outline({2048, 4096, 14336}), std::tuple(Path::kWide, 256, 2, 132));
   EXPECT_EQ(outline({256, 4096, 14336}), std::tuple(Path::kNarrow, 128, 2, 128));
+  EXPECT_EQ(outline({256, 4608, 5120}), std::tuple(Path::kWide, 96, 1, 96));
   for (const int m : {1, 16}) {
     EXPECT_EQ(outline({.m = m, .n = 14336, .k = 4096, .gate = kSilu}),
               std::tuple(Path::kNarrow, 16, 2, 448));
@@ -63,9 +64,9 @@ TEST(Plans, TheTourReachesEveryLoopAndEveryWayOut) {
         plain_ends.emplace(plan.width, plan.swapped);
     }
   }
-  EXPECT_EQ(loops.size(), 5 * 8 + 4 + 2);  // Width 16 has no transposed R, and two widths have FP8.
-  EXPECT_EQ(clusters.size(), 6 * 2 - 1);   // Only a cap leaves the narrow 128 alone.
-  EXPECT_EQ(wide_ends.size(), 5 * 2);      // Width 192 has no gate.
+  EXPECT_EQ(loops.size(), 5 * 8 + 2 * 4 + 2);  // 16 and 96 have no transposed R; two have FP8.
+  EXPECT_EQ(clusters.size(), 7 * 2 - 2);  // 96 never pairs; only a cap leaves the narrow 128 alone.
+  EXPECT_EQ(wide_ends.size(), 5 * 2 + 1);  // 192 has no gate, and 96 only one way out.
   EXPECT_EQ(narrow_ends.size(), 3 * 3);    // A gate is always swapped.
   EXPECT_EQ(plain_ends.size(), 3 * 2);
 }

@@ -61,10 +61,21 @@ Plan plan_general(const Params& p, Sms sms) {
   return {.schedule = sms.capped() ? confine(s, 1, sms.allowed) : s};
 }
 
+bool stores_pieces(const Params& p) {
+  return p.beta == 0 && dtype_size(p.out.dtype) == 2 && has_aligned_rows(p.out) &&
+         p.out.columns % 8 == 0;
+}
+
+bool suits_slim_tiles(const Params& p, int sms) {
+  return !p.gated && has_aligned_rows(p.b) && stores_pieces(p) &&
+         cut(p, {kLeftRows, kSlim}).jobs() <= sms;
+}
+
 /// The width whose last wave wastes least. A gate needs an even number of slabs, and FP8 room for a
 /// second accumulator.
 int choose_width(const Params& p, int sms) {
   if (is_fp8(p)) return 128;
+  if (suits_slim_tiles(p, sms)) return kSlim;
   constexpr int kOverhead = 32;  // in rows of R: a narrower tile loads more for each product
   int best = 0;
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
@@ -82,7 +93,7 @@ int choose_width(const Params& p, int sms) {
 Plan plan_wide(const Params& p, Sms sms) {
   const int width = choose_width(p, sms.all);
   Schedule s = confine(cut(p, {kLeftRows, results_of(p, width)}), 1, sms.allowed);
-  if (sms.allowed >= 2 && s.grid.left >= 2 && s.steps >= kFewSteps) {
+  if (width != kSlim && sms.allowed >= 2 && s.grid.left >= 2 && s.steps >= kFewSteps) {
     // Pairs share R, which is worth a few more turns in a hundred.
     const Schedule paired = confine(cut(p, {2 * kLeftRows, s.span.right}), 2, sms.allowed);
     if (100 * turns(paired) <= 104 * turns(s)) s = paired;
@@ -157,8 +168,7 @@ Plan make_plan(const Call& call, const DeviceFacts& card) {
   Plan plan = !hopper || !suits_tensor_cores(p) ? plan_general(p, sms)
               : is_narrow(p, all)               ? plan_narrow(p, sms)
                                                 : plan_wide(p, sms);
-  plan.stores_pieces = p.beta == 0 && dtype_size(p.out.dtype) == 2 && has_aligned_rows(p.out) &&
-                       p.out.columns % 8 == 0;
+  plan.stores_pieces = stores_pieces(p);
   plan.capped = sms.capped();
   return plan;
 }

@@ -18,7 +18,7 @@ enum class Path : std::uint8_t {
 
 struct Plan {
   Path path = Path::kGeneral;
-  int width = 0;         ///< the rows of R that a block holds: 16, 64, 128, 192 or 256
+  int width = 0;         ///< the rows of R that a block holds: 16, 64, 96, 128, 192 or 256
   bool swapped = false;  ///< L is B, and R is A.
   bool stores_pieces =
       false;            ///< `out` is only written, in 16 bits, and its rows are aligned pieces.

@@ -15,6 +15,11 @@ constexpr int kStepBytes = 128;
 constexpr int kLeftRows = 2 * kSlabRows;
 /// The largest cluster that every Hopper card can run.
 constexpr int kMaxParts = 8;
+/// The wide kernel's width for results that would leave SMs idle at 128. It is no whole number of
+/// slabs, so its blocks do not pair, and it needs a plain call whose R is contiguous along K.
+constexpr int kSlim = 96;
+/// The rows of R that TMA moves at a time.
+constexpr int right_slab_rows(int width) { return width % kSlabRows == 0 ? kSlabRows : width; }
 /// Of the narrow kernel, by the rows of R in its tiles.
 constexpr int blocks_per_sm(int width) { return width == 16 ? 2 : 1; }
 /// Of either operand, for one block of the general kernel.

@@ -2,7 +2,7 @@
 // left, 128 rows to a tile, and 16, 64 or 128 rows of the other on the right.
 //
 //   warpgroups 0, 1   64 rows on the left each: with a gate, the gate's and B's
-//   warp 8            fills the ring
+//   from warp 8       one or four warps fill the ring, taking its steps in turn
 //
 // K is summed in parts. A cluster's blocks take one each, lay out their sums where their rings
 // were, and each adds up a share of them in the order of the parts. A lone block takes the parts
@@ -17,7 +17,10 @@
 namespace dropforge::dense::cuda {
 namespace {
 
-constexpr int kThreads = kConsumers + kWarpSize;
+/// Where blocks come and go in waves, one warp is slow to fill a new block's ring.
+constexpr int loaders(int width) { return blocks_per_sm(width) > 1 ? 4 : 1; }
+constexpr int threads(int width) { return kConsumers + loaders(width) * kWarpSize; }
+
 constexpr int kConsumerBarrier = 1;
 constexpr int kPadding = 4;  ///< of a sheet's rows, which spreads an accumulator over the banks
 
@@ -56,10 +59,12 @@ __device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shar
                                      int step, uint32_t turn) {
   Stage<kWidth>& stage = shared.stages[turn % Shared<kWidth>::kDepth];
   uint64_t* barrier = shared.signals.loaded.barrier(turn);
-  shared.signals.released.wait_lap_before(turn);
   // Steps go out together, so that memory is asked for 256 or 512 bytes of a row at a time.
-  constexpr int kTogether = Shared<kWidth>::kDepth >= 8 ? 4 : 2;
-  if (step % kTogether == 0) shared.signals.released.wait_lap_before(turn + kTogether - 1);
+  constexpr uint32_t kTogether = loaders(kWidth) > 1 ? 1 : Shared<kWidth>::kDepth >= 8 ? 4 : 2;
+  shared.signals.released.wait_lap_before(turn);
+  if (kTogether > 1 && step % kTogether == 0) {
+    shared.signals.released.wait_lap_before(turn + kTogether - 1);
+  }
   if (!sm90::elect_one()) return;
   // Rows that only one block reads need not stay in the L2.
   const auto reuse =
@@ -179,7 +184,7 @@ __device__ __forceinline__ void store_share(const Arguments& args, const Shared<
 }
 
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads, blocks_per_sm(kWidth))
+__global__ void __launch_bounds__(threads(kWidth), blocks_per_sm(kWidth))
     narrow_kernel(const __grid_constant__ Arguments args) {
   Shared<kWidth>& shared = sm90::dynamic_shared<Shared<kWidth>>();
   const Schedule& s = args.plan.schedule;
@@ -188,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(kWidth))
   const int first_job = blockIdx.x / s.cluster;
   const int first_step = s.first_step(share.first_part);
   if (warp == 0) shared.signals.init(threadIdx.x);
-  if (warp == kLoaderWarp)
+  if (warp == kFirstLoader)
     hint<kWidth>(args, s.corner(first_job), first_step, 2 * blocks_per_sm(kWidth));
   __syncwarp();
   sm90::publish_tiles();
@@ -197,15 +202,18 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(kWidth))
 
   Consumer consumer(shared.stages, shared.signals, warp / 4);
   const bool plain = packs(args) && !args.p.gated;
-  uint32_t turn = 0;  // the loader's
+  const int steps = s.first_step(share.last_part) - first_step;
+  int own = warp - kFirstLoader;  // a loader's next step of the job
+  uint32_t turn = own;
 #pragma unroll 1
   for (int job = first_job; job < s.jobs(); job += s.clusters) {
     const Sides corner = s.corner(job);
-    if (warp == kLoaderWarp) {
-      const int last_step = s.first_step(share.last_part);
+    if (warp >= kFirstLoader) {
 #pragma unroll 1
-      for (int step = first_step; step < last_step; ++step)
-        load(args, shared, corner, step, turn++);
+      for (; own < steps; own += loaders(kWidth), turn += loaders(kWidth)) {
+        load(args, shared, corner, first_step + own, turn);
+      }
+      own -= steps;
       // Only now, so that the next kernel's hints use the memory while this one ends.
       if (!args.plan.capped) cudaTriggerProgrammaticLaunchCompletion();
     } else {
@@ -213,7 +221,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(kWidth))
     }
     __syncwarp();
     s.cluster == 1 ? __syncthreads() : sm90::sync_cluster();
-    if (warp != kLoaderWarp) {
+    if (warp < kFirstLoader) {
       plain ? store_share<kWidth, true>(args, shared, corner, share.rank)
             : store_share<kWidth, false>(args, shared, corner, share.rank);
     }
@@ -234,7 +242,7 @@ void launch_width(const Launch& launch) {
   const Schedule& s = launch.plan.schedule;
   const bool lone = s.clusters <= resident_clusters(s.cluster, 1, launch.card.multiprocessors);
   reserve_shared<narrow_kernel<kWidth>>(kLoneBytes, launch.device);
-  start("dense: the narrow kernel", narrow_kernel<kWidth>, kThreads,
+  start("dense: the narrow kernel", narrow_kernel<kWidth>, threads(kWidth),
         lone ? kLoneBytes : kSharedBytes, launch, Arguments::of(launch));
 }
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "core/warp.cuh"
 #include "gemm/dense/cuda/launch.cuh"
@@ -18,7 +19,7 @@ namespace dropforge::dense::cuda {
 
 constexpr int kGroups = kLeftRows / kSlabRows;
 constexpr int kConsumers = kGroups * sm90::kWarpgroupSize;
-constexpr int kLoaderWarp = kConsumers / kWarpSize;
+constexpr int kFirstLoader = kConsumers / kWarpSize;
 
 /// Maps a matrix that has_aligned_rows.
 inline sm90::TileMap map_rows(const Matrix& m, int box_rows = kSlabRows) {
@@ -33,6 +34,7 @@ struct Source {
   bool transposed;
   int step_columns;
   int box_rows;
+  int last_start = std::numeric_limits<int>::max();  ///< A slab that would start later starts here.
 
   static Source of(const Matrix& m, const Matrix* gate, int box_rows) {
     const bool transposed = !has_aligned_rows(m);
@@ -47,9 +49,13 @@ struct Source {
             box_rows};
   }
 
-  /// Slab `i` of a tile that starts at `first_row`.
+  /// Of slab `i` of a tile that starts at `first_row`.
+  __device__ __forceinline__ int start_of(int first_row, int i) const {
+    return min(first_row + (gated ? i / 2 : i) * kSlabRows, last_start);
+  }
+
   __device__ __forceinline__ sm90::TileAt slab(int first_row, int i, int step) const {
-    const int row = first_row + (gated ? i / 2 : i) * kSlabRows;
+    const int row = start_of(first_row, i);
     const int k = step * step_columns;
     return {maps[gated ? i % 2 : 0], transposed ? row : k, transposed ? k : row, 0, 0};
   }
@@ -67,20 +73,23 @@ struct Arguments {
     const Plan& plan = launch.plan;
     const Matrix* gate = p.gated ? &p.gate : nullptr;
     const Matrix& right = plan.swapped ? p.a : p.b;
-    int right_rows = std::min(plan.width, kSlabRows);
+    int right_rows = right_slab_rows(plan.width);
     // TMA is slow to fill in rows that do not exist, and what they hold reaches no stored result.
     if (plan.path == Path::kNarrow && has_aligned_rows(right))
       right_rows = std::min(right_rows, right.rows);
-    return {plan.swapped ? Source::of(p.b, gate, kSlabRows) : Source::of(p.a, nullptr, kSlabRows),
-            Source::of(right, plan.swapped ? nullptr : gate, right_rows),
-            plan.path == Path::kWide && plan.stores_pieces ? map_rows(p.out) : sm90::TileMap{}, p,
-            plan};
+    Source left =
+        plan.swapped ? Source::of(p.b, gate, kSlabRows) : Source::of(p.a, nullptr, kSlabRows);
+    const bool stores_tiles = plan.path == Path::kWide && plan.stores_pieces;
+    // So too a ragged slab moves back over rows that exist, if those may be stored twice.
+    if (stores_tiles && !left.transposed) left.last_start = std::max(p.a.rows - kSlabRows, 0);
+    return {left, Source::of(right, plan.swapped ? nullptr : gate, right_rows),
+            stores_tiles ? map_rows(p.out) : sm90::TileMap{}, p, plan};
   }
 };
 
 template <int kWidth>
 struct Stage {
-  static constexpr int kRightRows = kWidth < kSlabRows ? kWidth : kSlabRows;
+  static constexpr int kRightRows = right_slab_rows(kWidth);
   static constexpr int kRightSlabs = kWidth / kRightRows;
 
   sm90::Rows<kSlabRows> left[kGroups];
@@ -151,7 +160,7 @@ class Consumer {
       args.left.transposed ? sum_16_bit<Element, Along::kOuter, kRight>(sums, steps)
                            : sum_16_bit<Element, Along::kInner, kRight>(sums, steps);
     };
-    if constexpr (kWidth >= kSlabRows) {
+    if constexpr (kWidth % kSlabRows == 0) {
       if (args.right.transposed) return with_right.template operator()<Along::kOuter>();
     }
     with_right.template operator()<Along::kInner>();

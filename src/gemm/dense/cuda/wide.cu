@@ -1,12 +1,13 @@
 // The dense product for results that fill the card. One block to an SM takes tiles of 128 rows of A
-// and 128, 192 or 256 of B in turn.
+// and 96, 128, 192 or 256 of B in turn.
 //
 //   warpgroups 0, 1   64 rows of A each, by all of the tile's B
-//   warp 8            fills the ring, and runs ahead into the next tile
+//   warpgroup 2       fills the ring, and runs ahead into the next tile
 //
 // The two blocks of a pair take neighbouring rows of A, and each fetches every other slab of B for
 // both. Results leave by TMA where `out` allows it, and otherwise a warp at a time.
 
+#include "core/integers.h"
 #include "gemm/dense/cuda/results.cuh"
 #include "gemm/dense/cuda/ring.cuh"
 #include "sm90/cluster.cuh"
@@ -18,6 +19,10 @@ constexpr int kThreads = kConsumers + sm90::kWarpgroupSize;  ///< Registers are 
 constexpr int kConsumerRegisters = 232;
 constexpr int kLoaderRegisters = 40;
 constexpr int kGroupBarrier = 1;  ///< and the next
+
+/// A warp takes longer to ask for a step than a narrow tile takes to multiply it, so there several
+/// take the steps in turn.
+constexpr int loaders(int width) { return width <= 128 ? 4 : 1; }
 
 constexpr int kWarpRows = 16;
 constexpr int kSlabSums = 32;  ///< a thread's, for a slab of B
@@ -31,8 +36,8 @@ struct Sheet {
 
 template <int kWidth>
 struct Shared {
-  static constexpr int kSlabs = kWidth / kSlabRows;
-  static constexpr uint32_t kDepth = kWidth == 128 ? 6 : 4;
+  static constexpr int kSlabs = ceil_div(kWidth, kSlabRows);
+  static constexpr uint32_t kDepth = kWidth <= 128 ? 6 : 4;
   /// Beside four of the widest stages there is room for half a tile's results.
   static constexpr int kOutboxSlabs = kWidth == 256 ? 2 : kSlabs;
 
@@ -79,7 +84,7 @@ __device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shar
   if (paired) shared.invited.wait(turn);
   if (!sm90::elect_one()) return;
 #pragma unroll
-  for (int i = 0; i < Shared<kWidth>::kSlabs; ++i) {
+  for (int i = 0; i < Stage<kWidth>::kRightSlabs; ++i) {
     const sm90::TileAt from = args.right.slab(corner.right, i, step);
     if (!paired) {
       sm90::load_tile(stage.right[i], from, barrier);
@@ -138,6 +143,11 @@ struct Outlet {
   int warp;  ///< in the warpgroup
   int lane;
 
+  /// Where a slab of results starts in its tile. A slim tile's two overlap.
+  static constexpr int column_of(int slab) {
+    return std::min(slab * kSlabRows, kWidth - kSlabRows);
+  }
+
   __device__ __forceinline__ void store_tiles(const Sums& sums, int row, int column,
                                               int slabs) const {
 #pragma unroll
@@ -145,16 +155,15 @@ struct Outlet {
       if (first >= slabs) break;
       await_outbox();
       sync_threads<sm90::kWarpgroupSize>(kGroupBarrier + group);
-      args.p.out.dtype == DType::kBFloat16 ? lay_out<bf16>(sums + first * kSlabSums)
-                                           : lay_out<fp16>(sums + first * kSlabSums);
+      args.p.out.dtype == DType::kBFloat16 ? lay_out<bf16>(sums, first)
+                                           : lay_out<fp16>(sums, first);
       sm90::publish_tiles();
       sync_threads<sm90::kWarpgroupSize>(kGroupBarrier + group);
       if (warp == 0 && sm90::elect_one()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           if (first + i >= slabs) break;
-          sm90::store_tile({args.out, column + (first + i) * kSlabRows, row, 0, 0},
-                           outbox.tiles[i]);
+          sm90::store_tile({args.out, column + column_of(first + i), row, 0, 0}, outbox.tiles[i]);
         }
         ::cuda::ptx::cp_async_bulk_commit_group();
       }
@@ -190,13 +199,13 @@ struct Outlet {
 
  private:
   template <class Out>
-  __device__ __forceinline__ void lay_out(const float* sums) const {
+  __device__ __forceinline__ void lay_out(const Sums& sums, int first_slab) const {
 #pragma unroll
     for (int j = 0; j < 4 * kAtOnce; ++j) {
+      const float* from = sums + column_of(first_slab + j / 4) / 2 + j % 4 * 8;
       uint32_t block[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        block[i] = pack<Out>(sums[8 * j + 2 * i], sums[8 * j + 2 * i + 1]);
+      for (int i = 0; i < 4; ++i) block[i] = pack<Out>(from[2 * i], from[2 * i + 1]);
       sm90::store_block(outbox.tiles[j / 4].block(warp * kWarpRows, j % 4 * 16, lane), block);
     }
   }
@@ -251,13 +260,14 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kWidth>& s
     consumer.template sum<kWidth == 128>(sums, args, s.steps);
     if (p.alpha != 1) scale(sums, p.alpha);
     if (p.bias.data != nullptr) add_bias(sums, p, corner.right, lane);
-    if constexpr (Shared<kWidth>::kSlabs % 2 == 0) {
+    if constexpr (kWidth % (2 * kSlabRows) == 0) {
       if (p.gated) gate_slabs(sums, p);
     }
-    const int row = corner.left + group * kSlabRows;
-    const int slabs = s.span.right / kSlabRows;
-    args.plan.stores_pieces ? outlet.store_tiles(sums, row, corner.right, slabs)
-                            : outlet.store_sheets(sums, row, corner.right, slabs);
+    const int row = args.left.start_of(corner.left, group);
+    const int slabs = ceil_div(s.span.right, kSlabRows);
+    kWidth == kSlim || args.plan.stores_pieces
+        ? outlet.store_tiles(sums, row, corner.right, slabs)
+        : outlet.store_sheets(sums, row, corner.right, slabs);
   }
   outlet.await_outbox();
 }
@@ -272,7 +282,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
     shared.signals.init(lane);
     shared.invited.init(lane, 1);
   }
-  if (warp == kLoaderWarp) hint<kWidth>(args, corner_of(s, first_job(s)), 0, 2);
+  if (warp == kFirstLoader) hint<kWidth>(args, corner_of(s, first_job(s)), 0, 2);
   __syncwarp();
   sm90::publish_tiles();
   is_paired(s) ? sm90::sync_cluster() : __syncthreads();
@@ -282,18 +292,21 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
   const auto leave = [&] {
     if (is_paired(s)) sm90::meet_cluster();
   };
-  if (warp < kLoaderWarp) {
+  if (warp < kFirstLoader) {
     sm90::take_registers<kConsumerRegisters>();
     consume(args, shared, warp, lane);
     return leave();
   }
   sm90::give_up_registers<kLoaderRegisters>();
-  if (warp == kLoaderWarp) {
-    uint32_t turn = 0;
-    for (int job = first_job(s); job < s.jobs(); job += s.clusters) {
+  constexpr int kLoaders = loaders(kWidth);
+  if (int step = warp - kFirstLoader; step < kLoaders) {
+    uint32_t turn = step;
+    for (int job = first_job(s); job < s.jobs(); job += s.clusters, step -= s.steps) {
       const Sides corner = corner_of(s, job);
 #pragma unroll 1
-      for (int step = 0; step < s.steps; ++step) load(args, shared, corner, step, turn++);
+      for (; step < s.steps; step += kLoaders, turn += kLoaders) {
+        load(args, shared, corner, step, turn);
+      }
     }
   }
   leave();
@@ -312,6 +325,7 @@ void launch_width(const Launch& launch) {
 
 void launch_wide(const Launch& launch) {
   switch (launch.plan.width) {
+    case kSlim: return launch_width<kSlim>(launch);
     case 128: return launch_width<128>(launch);
     case 192: return launch_width<192>(launch);
     default: return launch_width<256>(launch);
