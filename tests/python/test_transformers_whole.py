@@ -232,6 +232,17 @@ def test_accelerates_wrappers_count_only_if_they_offload(offload, monkeypatch):
     assert len(fused_calls) == (0 if offload else 5)
 
 
+def test_a_wrapper_around_accelerates_counts():
+    hooks = pytest.importorskip("accelerate.hooks")
+    models = stock_and_switched()
+    for model in models:
+        hooks.attach_align_device_hook(model, "cpu")
+        wrap(model.model.layers[2].post_attention_layernorm)
+    tokens, _ = left_padded([9], "cpu")
+    wanted, actual = (model(tokens).logits for model in models)
+    assert_within(actual, wanted, FP32, -1)
+
+
 def test_a_hook_on_every_module_sees_them_all():
     tokens, _ = left_padded([9], "cpu")
     seen = [Counter(), Counter()]

@@ -39,10 +39,14 @@ def has_hooks(module: nn.Module) -> bool:
     return own or bool(_global_forward_hooks) or bool(_global_forward_pre_hooks)
 
 
+def _maker(forward: object) -> str | None:
+    """The Python module whose function a partial `forward` calls."""
+    return getattr(getattr(forward, "func", None), "__module__", None)
+
+
 def is_switch(forward: object) -> bool:
     """Whether `enable` made it: a partial of the module and the forward that that had."""
-    owner = getattr(getattr(forward, "func", None), "__module__", None)
-    return owner == "dropforge.engines.transformers"
+    return _maker(forward) == "dropforge.engines.transformers"
 
 
 def is_intercepted(module: Any) -> bool:
@@ -51,7 +55,8 @@ def is_intercepted(module: Any) -> bool:
         return has_hooks(module)
     own, hook = module.forward, getattr(module, "_hf_hook", None)
     # With a device map, accelerate wraps every module to move inputs that are already in place.
-    if type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True):
+    only_moves = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
+    if only_moves and _maker(own) == "accelerate.hooks":
         own = module._old_forward
     if is_switch(own):
         own = own.args[1]
