@@ -113,6 +113,8 @@ std::vector<Spec> tour() {
   specs.push_back({.m = 300, .n = 1000, .k = 64, .sms = 2});
   specs.push_back({.m = 100, .n = 757, .k = 330, .sms = 2});
   specs.push_back({.m = 300, .n = 104, .k = 7, .sms = 3});
+  specs.push_back({.m = 400, .n = 120, .k = 330, .sms = 2});  // Loaders carry over between jobs.
+  specs.push_back({.m = 40, .n = 264, .k = 300, .dtype = kFp8, .sms = 2});  // under a slab of A
   // Slim: a ragged slab on each side, and then a slab that is absent.
   for (const DType dtype : {kBf16, kFp16}) {
     for (const Lie a : {Lie::kRows, Lie::kColumns}) {
@@ -122,6 +124,7 @@ std::vector<Spec> tour() {
     }
   }
   specs.push_back({.m = 300, .n = 136, .k = 100, .sms = 6});
+  specs.push_back({.m = 300, .n = 72, .k = 200, .sms = 4});
   // Narrow: swapped or not, and in 1 to 8 parts.
   add_variants(specs, {.m = 13, .n = 150, .k = 1023}, true, false);
   add_variants(specs, {.m = 150, .n = 9, .k = 520}, true, true);

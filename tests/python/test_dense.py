@@ -72,8 +72,9 @@ def test_matmul(device, trans_a, trans_b):
     assert_rows_within(out, product(a.T if trans_a else a, b if trans_b else b.T))
 
 
-# Wide, with a long K and a short one; narrow on each side; and in parts.
-SHAPES = [(1300, 904, 200), (1500, 3000, 64), (700, 64, 1100), (1, 900, 2100), (16, 520, 1024)]
+# Wide: slim, in pairs and with a short K. Then narrow on each side, and in parts.
+SHAPES = [(1300, 904, 200), (1100, 1600, 330), (1500, 3000, 64)]
+SHAPES += [(700, 64, 1100), (1, 900, 2100), (16, 520, 1024)]
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
@@ -82,7 +83,9 @@ def test_shapes(device, m, n, k):
     assert_rows_within(dense.multiply(a, b, bias=bias), product(a, b) + bias)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1100, 1000, 200), (200, 64, 1104), (3, 520, 2104)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1100, 1000, 200), (1100, 1600, 330), (200, 64, 1104), (3, 520, 2104)]
+)
 def test_num_sms_changes_no_bit_and_beta_0_reads_no_nan(device, m, n, k):
     a, b = randn(device, m, k), randn(device, n, k)
     wanted = dense.multiply(a, b, alpha=1.5)

@@ -172,6 +172,12 @@ def test_more_than_2_to_the_32_elements():
     assert_rows(rms_norm(x, residual=residual, out=x, sum_out=residual)[rows], wanted)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(700, 4104), (5, 900_000)])
+def test_long_rows_with_gaps_beyond_what_a_card_holds_at_once(device, rows, width):
+    x, residual = randn(2, rows, width + 8, device=device)[..., :width]
+    assert_rows(rms_norm(x, residual=residual), normalized(x.double() + residual.double()))
+
+
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0, 8), (3, 0)])
 def test_empty_tensors(device, shape):
     x, weight = nans(*shape, device=device), nans(shape[-1], device=device)
