@@ -78,10 +78,10 @@ random choice, so neighbouring queries share few; its floor counts each chosen k
 L2's rate puts out of a prefill's reach.
 
 A peer with its own column ran live in the same run as ours, through the same timer. Runs on
-different cards differ by up to 5%, and by 10% for the longest products. A recorded peer is the
-fastest figure known when the targets were set: measured on an H200 by this method, or published by
-its authors. The speed-up is over the fastest peer in the row. A time within 2% of its target meets
-it.
+different cards differ by up to 5%, and by about 10% for the longest products. A recorded peer is
+the fastest figure known when the targets were set: measured on an H200 by this method, or published
+by its authors. The speed-up is over the fastest peer in the row. A time within 2% of its target
+meets it.
 """
 
 Json = dict[str, Any]
