@@ -327,7 +327,7 @@ def _allocate(
         blocks = (rows + height - 1) // height, (columns + width - 1) // width
         return codes, like.new_empty((*batch, *blocks), dtype=scale_dtype or torch.float32)
     codes = like.new_empty((*batch, rows, columns // 2), dtype=torch.uint8)
-    width, dtype = (16, torch.float8_e4m3fn) if format == "nvfp4" else (32, torch.uint8)
+    width, dtype = _K_STEPS[format], torch.float8_e4m3fn if format == "nvfp4" else torch.uint8
     if layout == "row_major":
         return codes, like.new_empty((*batch, rows, columns // width), dtype=scale_dtype or dtype)
     tile = (256, 8) if layout == "aiter" else (128, 4)

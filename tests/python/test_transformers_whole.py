@@ -216,6 +216,16 @@ def test_an_adapter_put_on_a_switched_block_hands_it_back(name, caplog):
     assert all(x.untyped_storage().nbytes() == x.nbytes for x in model.parameters())
 
 
+def test_a_convolution_of_another_class_put_on_a_switched_layer_hands_it_back(caplog):
+    models = stock_and_switched()
+    conv = models[1].model.layers[0].linear_attn.conv1d
+    conv.__class__ = type("Adapted", (nn.Conv1d,), {})
+    tokens, _ = left_padded([9], "cpu")
+    wanted, actual = (model(tokens).logits for model in models)
+    assert_within(actual, wanted, FP32, -1)
+    assert "Adapted" in caplog.text
+
+
 @pytest.mark.parametrize("offload", [False, True])
 def test_accelerates_wrappers_count_only_if_they_offload(offload, monkeypatch):
     hooks = pytest.importorskip("accelerate.hooks")
