@@ -31,8 +31,7 @@ CUtensorMap encode(void* data, int element_bytes, const Sizes& sizes, const Byte
   const auto type = element_bytes == 4   ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                     : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                          : CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  const auto swizzle =
-      copied.row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const auto swizzle = copied.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
   const CUresult status =
       encoder(&map, type, sizes.size(), data, sizes.data(), strides.data(), box.data(),

@@ -9,12 +9,13 @@
 
 namespace dropforge::sm90 {
 
-/// What one copy moves: by default a Tile. Rows of 128 bytes are swizzled as a Tile's are, and
-/// others not at all. Each side has at most 256 elements.
+/// What one copy moves: by default a Tile. Each side has at most 256 elements. A row that reaches
+/// outside the tensor costs a load about 2 ns more than one inside, which can double a step's time.
 struct Box {
   unsigned rows = 64;
   unsigned row_bytes = 128;
-  unsigned layers = 1;  ///< along the third axis
+  unsigned layers = 1;               ///< along the third axis
+  bool swizzled = row_bytes == 128;  ///< as a Tile is. Shorter rows then still lie 128 bytes apart.
 };
 
 /// A map of a tensor with four axes, innermost first. The second is the tile's rows.

@@ -36,6 +36,9 @@ class Loader {
  private:
   /// Hints and loads share TMA's queue, so more than these would hold up the first loads.
   static constexpr int kHintedSteps = 2;
+  static constexpr int kTokenBytes = kStep * sizeof(typename C::Element);
+
+  __device__ bool is_ragged(const Work& work) const { return work.token >= args_.whole_tokens; }
 
   __device__ __forceinline__ void load(const Work& work, int step, uint32_t turn) const {
     const uint32_t slot = turn % C::kDepth;
@@ -43,7 +46,8 @@ class Loader {
     const int rank = blockIdx.x % 2;
     shared_.released.wait_lap_before(turn);
     if (sm90::elect_one()) {
-      shared_.loaded.arrive_expecting(turn, C::kLoadedBytes);
+      const int absent = is_ragged(work) ? args_.absent_tokens : 0;
+      shared_.loaded.arrive_expecting(turn, C::kLoadedBytes - absent * kTokenBytes);
       if (is_paired()) {
         sm90::arrive_in_block(shared_.invited.barrier(turn), 1 - rank);
       } else {
@@ -76,7 +80,8 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
       copy(shared_.ring.tokens[slot][i],
-           {args_.tokens, step * kStep + i * kStep / kParts, work.token, work.batch, 0});
+           {args_.tokens[is_ragged(work)], step * kStep + i * kStep / kParts, work.token,
+            work.batch, 0});
     }
   }
 

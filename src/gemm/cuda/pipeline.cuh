@@ -116,6 +116,16 @@ inline sm90::TileMap map_codes(const Matrix& fp8, sm90::Box box) {
   return map_matrices(fp8.codes, 1, fp8.extent, fp8.code_strides, box);
 }
 
+/// `map` describes the tokens with a given box. A ragged last tile loads only those that exist.
+template <class C, class Map>
+void map_tokens(Arguments& args, int tokens, Map map) {
+  const unsigned ragged = tokens % C::kTokens;
+  args.tokens[0] = map(sm90::Box{C::kTokens});
+  args.tokens[1] = ragged == 0 ? args.tokens[0] : map(sm90::Box{ragged});
+  args.whole_tokens = tokens - ragged;
+  args.absent_tokens = ragged == 0 ? 0 : C::kTokens - ragged;
+}
+
 template <class C>
 void launch_kernel(const Arguments& args, Device device, const DeviceFacts& card, Stream stream) {
   constexpr int kSharedBytes = sizeof(Shared<C>);
@@ -134,12 +144,11 @@ void launch_kernel(const Arguments& args, Device device, const DeviceFacts& card
 template <class C>
 void launch_instance(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
   const Params& p = plan.params;
-  const sm90::Box box{C::kTokens};
-  Arguments args{.tokens = C::kFp8 ? map_codes(p.a.quantized, box) : map_values(p.a.dense, box),
-                 .p = p,
-                 .schedule = plan.schedule,
-                 .shift = plan.shift,
-                 .wide_stores = plan.wide_stores};
+  Arguments args{
+      .p = p, .schedule = plan.schedule, .shift = plan.shift, .wide_stores = plan.wide_stores};
+  map_tokens<C>(args, p.a.extent().rows, [&](sm90::Box box) {
+    return C::kFp8 ? map_codes(p.a.quantized, box) : map_values(p.a.dense, box);
+  });
   C::Weights::map(args);
   launch_kernel<C>(args, device, card, stream);
 }

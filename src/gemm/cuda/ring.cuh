@@ -20,11 +20,13 @@ constexpr int kConsumerBarrier = 1;
 constexpr int kGroupBarrier = 2;  ///< and the next
 
 struct Arguments {
-  sm90::TileMap tokens;
-  sm90::TileMap panels;  ///< of weights that are not packed
-  sm90::TileMap other;   ///< aiter's scales, or an upright product's results
+  sm90::TileMap tokens[2];  ///< for whole tiles, and for a ragged last one
+  sm90::TileMap panels;     ///< of weights that are not packed
+  sm90::TileMap other;      ///< aiter's scales, or an upright product's results
   Params p;
   Schedule schedule;
+  int whole_tokens;   ///< where that tile starts
+  int absent_tokens;  ///< from its box
   int shift;
   bool wide_stores;
 

@@ -186,12 +186,12 @@ Params with_whole_axes_pinned(Params p) {
 
 void launch_upright(const Plan& plan, Device device, const DeviceFacts& card, Stream stream) {
   const Params p = with_whole_axes_pinned(plan.params);
-  launch_kernel<Upright>({.tokens = map_codes(p.b, {kPanelRows}),
-                          .panels = map_codes(p.a.quantized, {kPanelRows}),
-                          .other = map_values(p.out, {}),
-                          .p = p,
-                          .schedule = plan.schedule},
-                         device, card, stream);
+  Arguments args{.panels = map_codes(p.a.quantized, {kPanelRows}),
+                 .other = map_values(p.out, {}),
+                 .p = p,
+                 .schedule = plan.schedule};
+  map_tokens<Upright>(args, p.b.extent.rows, [&](sm90::Box box) { return map_codes(p.b, box); });
+  launch_kernel<Upright>(args, device, card, stream);
 }
 
 }  // namespace dropforge::gemm::cuda
