@@ -2,7 +2,7 @@
 //
 //   out[M, N] = alpha A[M, K] B[N, K]^T + bias + beta out
 //
-// Sums are kept in fp32. No operand is copied, and `out` must not overlap one.
+// Sums are kept in fp32. `out` must not overlap an operand.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +33,8 @@ struct Args {
   Backend backend = Backend::kAuto;
 };
 
-/// The scratch that this call needs. No kernel has a use for any, so it is 0.
+/// Room for a copy of each operand that Hopper's tensor cores cannot read where it lies, such as
+/// rows of odd length; so usually 0. With less, nothing is copied and a far slower kernel runs.
 std::size_t workspace_bytes(const Args& args);
 
 void multiply(const Args& args, Workspace workspace = {}, Stream stream = nullptr);
@@ -50,7 +51,7 @@ struct MlpArgs {
   Backend backend = Backend::kAuto;
 };
 
-/// Room for the gated product, [M, I].
+/// Room for the gated product, [M, I], and then for copies as above.
 std::size_t workspace_bytes(const MlpArgs& args);
 
 void mlp(const MlpArgs& args, Workspace workspace, Stream stream = nullptr);

@@ -1,8 +1,9 @@
 """Matrix products with weights that have no scales, and the gated MLP.
 
-Tensors may have any strides and alignment, so a transpose is a view, and none is copied. Sums are
-kept in fp32. The functions run on the tensors' device and PyTorch's current stream, and record no
-gradients. A wrong argument raises ValueError before anything is written.
+Tensors may have any strides and alignment, so a transpose is a view. On Hopper, an operand whose
+contiguous axis is not aligned to 16 bytes is copied on each call. Sums are kept in fp32. The
+functions run on the tensors' device and PyTorch's current stream, and record no gradients. A wrong
+argument raises ValueError before anything is written.
 """
 
 import torch

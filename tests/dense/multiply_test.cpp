@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "dense/product.h"
+#include "support/random.h"
 
 namespace dropforge::test {
 namespace {
@@ -34,7 +35,9 @@ TEST_P(Kernels, ACapChangesNoBit) {
            Spec{.m = 120, .n = 250, .k = 1100, .out_dtype = kFp32, .sms = 4},
            Spec{.m = 120, .n = 248, .k = 1100, .sms = 4},
            Spec{.m = 300, .n = 64, .k = 1100},
+           Spec{.m = 500, .n = 304, .k = 260, .beta = 0.7F, .sms = 8},
            Spec{.m = 130, .n = 130, .k = 99, .a = Lie::kOdd, .out_dtype = kFp32},
+           Spec{.m = 130, .n = 130, .k = 99, .a = Lie::kOdd, .workspace = false},
        }) {
     const Product product(GetParam(), spec, Product::Values::kNormal);
     const auto uncapped = product.run();
@@ -51,7 +54,7 @@ TEST_P(Edges, AnySizeMayBeZeroOrOne) {
   for (const int m : {0, 1, 9}) {
     for (const int n : {0, 1, 9}) {
       for (const int k : {0, 1, 9}) {
-        for (const Lie lie : {Lie::kRows, Lie::kColumns}) {
+        for (const Lie lie : {Lie::kRows, Lie::kColumns, Lie::kOdd, Lie::kOddColumns}) {
           const Product product(
               GetParam(), {.m = m, .n = n, .k = k, .a = lie, .b = lie, .bias = true, .beta = 2});
           std::ignore = product.run();
@@ -59,6 +62,23 @@ TEST_P(Edges, AnySizeMayBeZeroOrOne) {
         }
       }
     }
+  }
+}
+
+TEST_P(Edges, OperandsMayLieEachInItsOwnWay) {
+  Random random(3);
+  const auto size = [&] { return random.between(1, random.pick({3, 40, 140})); };
+  const auto lie = [&] {
+    return random.pick({Lie::kRows, Lie::kColumns, Lie::kOdd, Lie::kOddColumns, Lie::kSpaced});
+  };
+  for (int i = 0; i < 200; ++i) {
+    Spec spec{size(), size(), size(), random.pick({DType::kBFloat16, DType::kFloat8E4M3}),
+              lie(),  lie(),  lie()};
+    if (random.one_in(2)) spec.gate = Activation::kRelu, spec.gate_lie = lie();
+    const Product product(GetParam(), spec);
+    std::ignore = product.run();
+    EXPECT_TRUE(product.is_right());
+    EXPECT_NE(plan_of(spec).path, dense::Path::kGeneral) << spec;
   }
 }
 

@@ -1,4 +1,5 @@
 // Plans and schedules, which need no card.
+#include <array>
 #include <set>
 #include <tuple>
 
@@ -34,14 +35,55 @@ TEST(Plans, OfAModelsShapes) {
   }
 }
 
-TEST(Plans, TheGeneralKernelTakesWhatTmaOrWgmmaCannot) {
-  for (const Spec& spec : {Spec{.m = 9, .n = 9, .k = 0}, Spec{9, 9, 9, DType::kFloat32},
-                           Spec{9, 9, 9, DType::kFloat8E4M3, Lie::kColumns},
-                           Spec{.m = 9, .n = 9, .k = 9, .a = Lie::kOdd},
-                           Spec{.m = 9, .n = 9, .k = 9, .b = Lie::kSpaced}}) {
+/// Whether A, B and the gate are copied.
+std::array<bool, 3> copied(const dense::Staged& staged) {
+  const auto& [a, b, gate] = staged.copies;
+  return {!a.to.is_empty(), !b.to.is_empty(), !gate.to.is_empty()};
+}
+
+TEST(Plans, WhatTmaOrWgmmaCannotReadIsCopiedIfThereIsRoom) {
+  constexpr Activation kSilu = Activation::kSilu;
+  const std::pair<Spec, std::array<bool, 3>> cases[] = {
+      {{9, 9, 9, DType::kFloat8E4M3, Lie::kColumns}, {true, false, false}},
+      {{.m = 9, .n = 9, .k = 9, .a = Lie::kOdd}, {true, false, false}},
+      {{.m = 9, .n = 9, .k = 9, .b = Lie::kSpaced}, {false, true, false}},
+      {{.m = 9, .n = 9, .k = 9, .b = Lie::kOddColumns, .gate = kSilu}, {false, true, true}},
+      {{.m = 9, .n = 9, .k = 9, .gate = kSilu, .gate_lie = Lie::kColumns}, {false, false, true}},
+  };
+  for (auto [spec, wanted] : cases) {
+    EXPECT_EQ(copied(staged_of(spec)), wanted) << spec;
+    EXPECT_EQ(plan_of(spec).path, Path::kNarrow) << spec;
+    spec.workspace = false;
     EXPECT_EQ(plan_of(spec).path, Path::kGeneral) << spec;
   }
-  EXPECT_EQ(plan_of({.m = 4096, .n = 4097, .k = 1023, .out = Lie::kOdd}).path, Path::kWide);
+}
+
+TEST(Plans, NothingIsCopiedInVain) {
+  const std::pair<Spec, Path> cases[] = {
+      {{.m = 9, .n = 9, .k = 0}, Path::kGeneral},
+      {{9, 9, 9, DType::kFloat32, Lie::kOdd}, Path::kGeneral},
+      {{.m = 4096, .n = 4097, .k = 1023, .a = Lie::kColumns, .out = Lie::kOdd}, Path::kWide},
+  };
+  for (const auto& [spec, path] : cases) {
+    EXPECT_EQ(staged_of(spec).workspace_bytes, 0) << spec;
+    EXPECT_EQ(plan_of(spec).path, path) << spec;
+  }
+  dense::Call broadcast =
+      staged_of({.m = 9, .n = 9, .k = 9, .b = Lie::kOdd, .workspace = false}).call;
+  broadcast.params.a.row_stride = 0;
+  const DeviceFacts card{"Hopper", 90, 132};
+  EXPECT_EQ(dense::stage(broadcast, &card).workspace_bytes, 0);
+}
+
+TEST(Plans, ACopyKeepsItsContiguousAxisAndObeysTheCap) {
+  const DeviceFacts card{"Hopper", 90, 132};
+  const dense::Staged staged = staged_of({.m = 999, .n = 8, .k = 70, .a = Lie::kOddColumns}, 5);
+  const dense::Copy& copy = staged.copies[0];
+  EXPECT_EQ(std::tuple(copy.from.column_stride, copy.to.rows, copy.to.row_stride),
+            std::tuple(1, 70, 1000));
+  const Plan plan = dense::plan_copy(copy, staged.call, card);
+  EXPECT_EQ(std::tuple(plan.capped, plan.schedule.blocks(), plan.schedule.jobs()),
+            std::tuple(true, 5, 9 * 2));
 }
 
 TEST(Plans, TheTourReachesEveryLoopAndEveryWayOut) {
@@ -50,17 +92,21 @@ TEST(Plans, TheTourReachesEveryLoopAndEveryWayOut) {
   std::set<std::tuple<Path, int, bool>> clusters;
   std::set<std::tuple<int, bool, bool>> narrow_ends;
   std::set<std::pair<int, bool>> plain_ends;
+  std::set<std::pair<int, DType>> betas;
   for (const Spec& spec : tour()) {
     const Plan plan = plan_of(spec);
     if (plan.path == Path::kGeneral) continue;
-    const auto [left, right] = plan.swapped ? std::pair(spec.b, spec.a) : std::pair(spec.a, spec.b);
-    loops.emplace(plan.path, plan.width, spec.dtype, left == Lie::kColumns, right == Lie::kColumns);
+    const dense::Params p = staged_of(spec).call.params;
+    const auto [left, right] = plan.swapped ? std::pair(p.b, p.a) : std::pair(p.a, p.b);
+    loops.emplace(plan.path, plan.width, spec.dtype, has_aligned_rows(left),
+                  has_aligned_rows(right));
     clusters.emplace(plan.path, plan.width, plan.schedule.cluster > 1);
     if (plan.path == Path::kWide) {
       wide_ends.emplace(plan.width, spec.gate.has_value(), plan.stores_pieces);
+      if (plan.stores_pieces && spec.beta != 0) betas.emplace(plan.width, spec.out_dtype);
     } else {
       narrow_ends.emplace(plan.width, spec.gate.has_value(), plan.swapped);
-      if (plan.stores_pieces && !spec.bias && !spec.gate)
+      if (plan.stores_pieces && !spec.bias && spec.beta == 0 && !spec.gate)
         plain_ends.emplace(plan.width, plan.swapped);
     }
   }
@@ -69,6 +115,7 @@ TEST(Plans, TheTourReachesEveryLoopAndEveryWayOut) {
   EXPECT_EQ(wide_ends.size(), 5 * 2 + 1);  // 192 has no gate, and 96 only one way out.
   EXPECT_EQ(narrow_ends.size(), 3 * 3);    // A gate is always swapped.
   EXPECT_EQ(plain_ends.size(), 3 * 2);
+  EXPECT_EQ(betas.size(), 3 * 2);
 }
 
 Spec random_spec(Random& random) {

@@ -1,5 +1,6 @@
 #include "dense/product.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -25,6 +26,7 @@ std::vector<std::int64_t> strides_for(Lie lie, int rows, int columns) {
     case Lie::kRows: return {padded(columns), 1};
     case Lie::kColumns: return {1, padded(rows)};
     case Lie::kOdd: return {padded(columns) + 1, 1};
+    case Lie::kOddColumns: return {1, padded(rows) + 1};
     case Lie::kSpaced: break;
   }
   return {2 * padded(columns), 2};
@@ -32,7 +34,7 @@ std::vector<std::int64_t> strides_for(Lie lie, int rows, int columns) {
 
 Array make_matrix(Target target, DType dtype, Lie lie, int rows, int columns) {
   return Array::make(device_of(target), dtype, {rows, columns}, strides_for(lie, rows, columns),
-                     lie == Lie::kOdd ? 1 : 0);
+                     lie == Lie::kOdd || lie == Lie::kOddColumns ? 1 : 0);
 }
 
 /// Returns the values, row by row.
@@ -52,6 +54,8 @@ std::vector<float> fill(const Array& x, Product::Values kind, Random& random) {
   x.memory->upload();
   return values;
 }
+
+DeviceFacts hopper_of(const Spec& spec) { return {"Hopper", 90, spec.sms}; }
 
 Tensor view_of(const Array& x) { return x.on_device().value_or(Tensor{}); }
 
@@ -98,7 +102,8 @@ std::ostream& operator<<(std::ostream& stream, const Spec& spec) {
                 << " to " << dtype_name(spec.out_dtype) << ", lies " << static_cast<int>(spec.a)
                 << static_cast<int>(spec.b) << static_cast<int>(spec.out) << ", bias " << spec.bias
                 << ", beta " << spec.beta << ", gate "
-                << (spec.gate ? static_cast<int>(*spec.gate) : -1) << ", " << spec.sms << " SMs";
+                << (spec.gate ? static_cast<int>(*spec.gate) : -1) << ", " << spec.sms
+                << " SMs, workspace " << spec.workspace;
 }
 
 std::vector<Spec> tour() {
@@ -139,26 +144,45 @@ std::vector<Spec> tour() {
     specs.push_back({.m = few, .n = 248, .k = 1100, .sms = few > 64 ? 4 : 132});
     specs.push_back({.m = 250, .n = few, .k = 1100, .sms = few > 64 ? 4 : 132});
   }
-  // General.
-  for (const DType dtype : {kBf16, kFp16, kFp32, kFp8}) {
-    specs.push_back({70, 67, 45, dtype, Lie::kOdd, Lie::kColumns, Lie::kSpaced, kFp16, true, 2, 1});
-    specs.push_back({.m = 5, .n = 37, .k = 1023, .dtype = dtype, .b = Lie::kSpaced, .gate = kRelu});
+  // Wide, with beta on the way to TMA.
+  for (const int n : {120, 376, 488}) {
+    specs.push_back({130, n, 200, kFp16, Lie::kRows, Lie::kRows, Lie::kRows, kFp16, false, 1, 2});
+    specs.back().sms = 2;
+  }
+  // With copies, and then the general kernel.
+  for (const bool workspace : {true, false}) {
+    for (const DType dtype : {kBf16, kFp16, kFp32, kFp8}) {
+      for (Spec spec : {
+               Spec{70, 67, 45, dtype, Lie::kOdd, Lie::kColumns, Lie::kSpaced, kFp16, true, 2, 1},
+               Spec{.m = 5, .n = 37, .k = 1025, .dtype = dtype, .b = Lie::kSpaced, .gate = kRelu},
+               Spec{9, 521, 19, dtype, Lie::kOddColumns, Lie::kOddColumns},
+           }) {
+        spec.workspace = workspace;
+        specs.push_back(spec);
+      }
+    }
   }
   return specs;
 }
 
-dense::Plan plan_of(const Spec& spec, int max_sms) {
+dense::Staged staged_of(const Spec& spec, int max_sms) {
   alignas(16) static std::byte somewhere[32];
   const auto view = [](DType dtype, Lie lie, int rows, int columns, int offset = 0) {
     const auto strides = strides_for(lie, rows, columns);
     return Tensor{somewhere + offset, dtype, {}, 2, {rows, columns}, {strides[0], strides[1]}};
   };
-  const Tensor b = view(spec.dtype, spec.b, spec.n, spec.k);
   const dense::Args args{.a = view(spec.dtype, spec.a, spec.m, spec.k),
-                         .b = b,
+                         .b = view(spec.dtype, spec.b, spec.n, spec.k),
                          .out = view(spec.out_dtype, spec.out, spec.m, spec.n, 16),
                          .max_sms = max_sms};
-  return dense::make_plan(dense::validate(with_scalars(args, spec, b)), {"Hopper", 90, spec.sms});
+  const Tensor gate = view(spec.dtype, spec.gate_lie.value_or(spec.b), spec.n, spec.k);
+  const dense::Call call = dense::validate(with_scalars(args, spec, gate));
+  const DeviceFacts card = hopper_of(spec);
+  return spec.workspace ? dense::stage(call, &card) : dense::Staged{call};
+}
+
+dense::Plan plan_of(const Spec& spec, int max_sms) {
+  return dense::make_plan(staged_of(spec, max_sms).call, hopper_of(spec));
 }
 
 Product::Product(Target target, const Spec& spec, Values values)
@@ -171,7 +195,7 @@ Product::Product(Target target, const Spec& spec, Values values)
   a_values_ = fill(a_, values, random);
   b_values_ = fill(b_, values, random);
   if (spec.gate) {
-    gate_ = make_matrix(target, spec.dtype, spec.b, spec.n, spec.k);
+    gate_ = make_matrix(target, spec.dtype, spec.gate_lie.value_or(spec.b), spec.n, spec.k);
     gate_values_ = fill(gate_, values, random);
   }
   if (spec.bias) {
@@ -198,7 +222,15 @@ std::vector<std::uint32_t> Product::run(int max_sms) const {
   const DeviceFacts* real = card_of(device_of(target_));
   DeviceFacts card = real != nullptr ? *real : DeviceFacts{};
   card.multiprocessors = spec_.sms;
-  dense::run(dense::validate(capped), real != nullptr ? &card : nullptr, nullptr);
+  const std::size_t bytes = spec_.workspace ? dense::workspace_bytes(capped) : 0;
+  Memory scratch(device_of(target_), static_cast<std::int64_t>(bytes));
+  scratch.poison();
+  scratch.upload();
+  dense::run(dense::validate(capped), real != nullptr ? &card : nullptr,
+             {scratch.on_device(), bytes}, nullptr);
+  scratch.download();
+  std::copy_n(scratch.result(), bytes, scratch.host());
+  EXPECT_FALSE(scratch.first_change()) << spec_ << ": a write beside the workspace";
   out_.memory->download();
   std::vector<std::uint32_t> bits;
   for (int row = 0; row < spec_.m; ++row) {

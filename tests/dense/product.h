@@ -13,10 +13,11 @@
 namespace dropforge::test {
 
 enum class Lie : std::uint8_t {
-  kRows,     ///< contiguous rows, aligned to 16 bytes
-  kColumns,  ///< the same for columns
-  kOdd,      ///< contiguous rows at odd addresses
-  kSpaced,   ///< no contiguous axis
+  kRows,        ///< contiguous rows, aligned to 16 bytes
+  kColumns,     ///< the same for columns
+  kOdd,         ///< contiguous rows at odd addresses
+  kOddColumns,  ///< the same for columns
+  kSpaced,      ///< no contiguous axis
 };
 
 struct Spec {
@@ -32,7 +33,9 @@ struct Spec {
   float alpha = 1;
   float beta = 0;
   std::optional<Activation> gate;
-  int sms = 132;  ///< of the card that the plan is made for
+  int sms = 132;                ///< of the card that the plan is made for
+  bool workspace = true;        ///< Without it, no operand is copied.
+  std::optional<Lie> gate_lie;  ///< if not B's
 
   friend std::ostream& operator<<(std::ostream& stream, const Spec& spec);
 };
@@ -41,6 +44,7 @@ struct Spec {
 std::vector<Spec> tour();
 
 /// On a Hopper card, with no memory behind the operands.
+dense::Staged staged_of(const Spec& spec, int max_sms = 0);
 dense::Plan plan_of(const Spec& spec, int max_sms = 0);
 
 class Product {

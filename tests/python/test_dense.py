@@ -108,6 +108,16 @@ def test_k_1023_at_any_alignment_among_nans(device, backend, offset, stride):
     assert (~memory.isnan()).sum() == out.numel()
 
 
+@pytest.mark.cuda
+def test_odd_rows_get_the_bits_of_padded_ones():
+    """So they reach the same kernel: the general one adds in another order."""
+    x, (gate, up, down) = randn("cuda", 300, 1032), mlp_weights("cuda", 1032, 520)
+    padded = x[:, :1027], gate[:515, :1027], up[:515, :1027], down[:, :515]
+    odd = [t.contiguous() for t in padded]
+    assert_same_bits(dense.mlp(*odd), dense.mlp(*padded))
+    assert torch.equal(*(dense.multiply(*pair[:2], dtype=FP32) for pair in (odd, padded)))
+
+
 def test_float32_is_not_rounded(device):
     a, b = randn(device, 5, 1000, dtype=FP32), randn(device, 130, 1000, dtype=FP32)
     assert_rows_within(dense.multiply(a, b), product(a, b), FP32_BOUND)
@@ -130,7 +140,9 @@ def test_linear_gluact_linear(device, leading, dtype, act_type):
     assert_rows_within(out, mlp_reference(x, *weights, ACTIVATIONS[act_type]), bound)
 
 
-@pytest.mark.parametrize(("rows", "hidden", "inner"), [(16, 1024, 1536), (600, 256, 1024)])
+@pytest.mark.parametrize(
+    ("rows", "hidden", "inner"), [(16, 1024, 1536), (600, 256, 1024), (70, 259, 521)]
+)
 def test_an_mlp_under_a_cap(device, rows, hidden, inner):
     x, weights = randn(device, rows, hidden), mlp_weights(device, hidden, inner)
     out = dense.mlp(x, *weights)

@@ -114,7 +114,7 @@ MlpCalls validate(const MlpArgs& args, void* workspace) {
   Carver carver(workspace);
   void* product = carver.take<std::byte>(rows * stride * dtype_size(args.x.dtype));
   gated.out = {product, args.x.dtype, rows, columns, rows > 1 ? stride : 0, columns > 1 ? 1 : 0};
-  calls.workspace_bytes = carver.measured_bytes();
+  calls.product_bytes = carver.measured_bytes();
 
   Params& down = calls.down.params;
   down.a = gated.out;

@@ -16,7 +16,7 @@ Call validate(const Args& args);
 struct MlpCalls {
   Call gated;
   Call down;
-  std::size_t workspace_bytes = 0;  ///< when laid out from a null pointer
+  std::size_t product_bytes = 0;  ///< when laid out from a null pointer
 };
 
 MlpCalls validate(const MlpArgs& args, void* workspace = nullptr);

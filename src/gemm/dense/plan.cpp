@@ -9,7 +9,6 @@
 namespace dropforge::dense {
 namespace {
 
-constexpr int kHopper = 90;
 /// Fewer steps than this repay neither a part of their own nor a cluster.
 constexpr int kFewSteps = 4;
 
@@ -20,18 +19,12 @@ struct Sms {
   [[nodiscard]] bool capped() const { return allowed < all; }
 };
 
+Sms sms_of(const Call& call, const DeviceFacts& card) {
+  const int all = card.multiprocessors;
+  return {all, call.max_sms > 0 ? std::min(call.max_sms, all) : all};
+}
+
 bool is_fp8(const Params& p) { return p.a.dtype == DType::kFloat8E4M3; }
-
-/// wgmma transposes only 16-bit operands.
-bool is_operand(const Matrix& m) {
-  if (m.dtype == DType::kFloat32 || m.is_empty()) return false;
-  return has_aligned_rows(m) || (dtype_size(m.dtype) == 2 && has_aligned_rows(m.transposed()));
-}
-
-bool suits_tensor_cores(const Params& p) {
-  if (!is_operand(p.a) || !is_operand(p.b)) return false;
-  return !p.gated || (is_operand(p.gate) && has_aligned_rows(p.gate) == has_aligned_rows(p.b));
-}
 
 /// With a block for each job.
 Schedule cut(const Params& p, Sides span, bool swapped = false) {
@@ -62,12 +55,11 @@ Plan plan_general(const Params& p, Sms sms) {
 }
 
 bool stores_pieces(const Params& p) {
-  return p.beta == 0 && dtype_size(p.out.dtype) == 2 && has_aligned_rows(p.out) &&
-         p.out.columns % 8 == 0;
+  return dtype_size(p.out.dtype) == 2 && has_aligned_rows(p.out) && p.out.columns % 8 == 0;
 }
 
 bool suits_slim_tiles(const Params& p, int sms) {
-  return !p.gated && has_aligned_rows(p.b) && stores_pieces(p) &&
+  return !p.gated && p.beta == 0 && has_aligned_rows(p.b) && stores_pieces(p) &&
          cut(p, {kLeftRows, kSlim}).jobs() <= sms;
 }
 
@@ -152,25 +144,24 @@ bool is_narrow(const Params& p, int sms) {
 
 }  // namespace
 
-bool has_aligned_rows(const Matrix& m) {
-  constexpr int kAlignment = 16;
-  constexpr std::int64_t kMaxStride = std::int64_t{1} << 32;
-  return reinterpret_cast<std::uintptr_t>(m.data) % kAlignment == 0 &&
-         (m.columns == 1 || m.column_stride == 1) && (m.rows == 1 || m.row_stride > 0) &&
-         m.row_stride * dtype_size(m.dtype) % kAlignment == 0 && m.row_stride <= kMaxStride;
-}
-
 Plan make_plan(const Call& call, const DeviceFacts& card) {
   const Params& p = call.params;
-  const int all = card.multiprocessors;
-  const Sms sms{all, call.max_sms > 0 ? std::min(call.max_sms, all) : all};
-  const bool hopper = card.compute_capability == kHopper && call.backend == Backend::kAuto;
-  Plan plan = !hopper || !suits_tensor_cores(p) ? plan_general(p, sms)
-              : is_narrow(p, all)               ? plan_narrow(p, sms)
-                                                : plan_wide(p, sms);
+  const Sms sms = sms_of(call, card);
+  Plan plan = !suits_hopper(call, card) ? plan_general(p, sms)
+              : is_narrow(p, sms.all)   ? plan_narrow(p, sms)
+                                        : plan_wide(p, sms);
   plan.stores_pieces = stores_pieces(p);
   plan.capped = sms.capped();
   return plan;
+}
+
+Plan plan_copy(const Copy& copy, const Call& call, const DeviceFacts& card) {
+  const Sms sms = sms_of(call, card);
+  const Sides span{kCopyRows, kCopyBytes / dtype_size(copy.to.dtype)};
+  const Schedule s{
+      .span = span,
+      .grid = {ceil_div(copy.to.rows, span.left), ceil_div(copy.to.columns, span.right)}};
+  return {.capped = sms.capped(), .schedule = confine(s, 1, sms.capped() ? sms.allowed : s.jobs())};
 }
 
 }  // namespace dropforge::dense

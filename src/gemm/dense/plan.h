@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/device.h"
+#include "gemm/dense/operands.h"
 #include "gemm/dense/params.h"
 #include "gemm/dense/schedule.h"
 
@@ -18,18 +19,17 @@ enum class Path : std::uint8_t {
 
 struct Plan {
   Path path = Path::kGeneral;
-  int width = 0;         ///< the rows of R that a block holds: 16, 64, 96, 128, 192 or 256
-  bool swapped = false;  ///< L is B, and R is A.
-  bool stores_pieces =
-      false;            ///< `out` is only written, in 16 bits, and its rows are aligned pieces.
-  bool capped = false;  ///< by max_sms, to less than the card
+  int width = 0;               ///< the rows of R that a block holds: 16, 64, 96, 128, 192 or 256
+  bool swapped = false;        ///< L is B, and R is A.
+  bool stores_pieces = false;  ///< `out` has 16 bits, and its rows are aligned pieces.
+  bool capped = false;         ///< by max_sms, to less than the card
   Schedule schedule;
 };
 
-/// Whether TMA can move the matrix with its rows as the contiguous axis.
-bool has_aligned_rows(const Matrix& m);
-
 /// For a call whose `out` is not empty.
 Plan make_plan(const Call& call, const DeviceFacts& card);
+
+/// For one of its copies. Only the schedule and the cap mean anything.
+Plan plan_copy(const Copy& copy, const Call& call, const DeviceFacts& card);
 
 }  // namespace dropforge::dense

@@ -7,6 +7,7 @@
 namespace dropforge::dense {
 
 /// `card` is null for the CPU. With fewer SMs than the real one, small shapes reach every kernel.
-void run(const Call& call, const DeviceFacts* card, Stream stream);
+/// Operands are copied to the workspace only if it has room for all that need it.
+void run(const Call& call, const DeviceFacts* card, Workspace workspace, Stream stream);
 
 }  // namespace dropforge::dense

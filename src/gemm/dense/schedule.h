@@ -24,6 +24,9 @@ constexpr int right_slab_rows(int width) { return width % kSlabRows == 0 ? kSlab
 constexpr int blocks_per_sm(int width) { return width == 16 ? 2 : 1; }
 /// Of either operand, for one block of the general kernel.
 constexpr int kGeneralRows = 64;
+/// A block of the copying kernel takes so many bytes of so many rows.
+constexpr int kCopyRows = 8;
+constexpr int kCopyBytes = 1024;
 
 /// A number of rows of each operand, or a row of each.
 struct Sides {

@@ -13,6 +13,7 @@ struct Launch {
   Stream stream;
 };
 
+void launch_copy(const Copy& copy, const Launch& launch);
 void launch_general(const Launch& launch);
 void launch_wide(const Launch& launch);
 void launch_narrow(const Launch& launch);

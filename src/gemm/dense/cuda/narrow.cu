@@ -55,8 +55,8 @@ struct Share {
 };
 
 template <int kWidth>
-__device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shared, Sides corner,
-                                     int step, uint32_t turn) {
+__device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shared,
+                                     const Feed<kWidth>& feed, int step, uint32_t turn) {
   Stage<kWidth>& stage = shared.stages[turn % Shared<kWidth>::kDepth];
   uint64_t* barrier = shared.signals.loaded.barrier(turn);
   // Steps go out together, so that memory is asked for 256 or 512 bytes of a row at a time.
@@ -69,15 +69,14 @@ __device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shar
   // Rows that only one block reads need not stay in the L2.
   const auto reuse =
       args.plan.schedule.grid.right == 1 ? sm90::Reuse::kNever : sm90::Reuse::kLikely;
-  shared.signals.loaded.arrive_expecting(
-      turn, sizeof(stage.left) + Stage<kWidth>::kRightSlabs * args.right.box_rows * kStepBytes);
+  shared.signals.loaded.arrive_expecting(turn, feed.bytes());
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
-    sm90::load_tile(stage.left[i], args.left.slab(corner.left, i, step), barrier, reuse);
+    sm90::load_tile(stage.left[i], feed.left.at(i, step), barrier, reuse);
   }
 #pragma unroll
   for (int i = 0; i < Stage<kWidth>::kRightSlabs; ++i) {
-    sm90::load_tile(stage.right[i], args.right.slab(corner.right, i, step), barrier);
+    sm90::load_tile(stage.right[i], feed.right.at(i, step), barrier);
   }
 }
 
@@ -132,7 +131,7 @@ __device__ __forceinline__ void add_up(float (&y)[4 * kRuns], const float* sheet
 }
 
 __device__ __forceinline__ bool packs(const Arguments& args) {
-  return args.plan.stores_pieces && args.p.bias.data == nullptr;
+  return args.plan.stores_pieces && args.p.bias.data == nullptr && args.p.beta == 0;
 }
 
 /// Neighbouring results of a call that packs them.
@@ -193,12 +192,9 @@ __global__ void __launch_bounds__(threads(kWidth), blocks_per_sm(kWidth))
   const int first_job = blockIdx.x / s.cluster;
   const int first_step = s.first_step(share.first_part);
   if (warp == 0) shared.signals.init(threadIdx.x);
-  if (warp == kFirstLoader)
-    hint<kWidth>(args, s.corner(first_job), first_step, 2 * blocks_per_sm(kWidth));
   __syncwarp();
   sm90::publish_tiles();
   __syncthreads();
-  if (!args.plan.capped) only_await_previous_kernel();
 
   Consumer consumer(shared.stages, shared.signals, warp / 4);
   const bool plain = packs(args) && !args.p.gated;
@@ -209,14 +205,21 @@ __global__ void __launch_bounds__(threads(kWidth), blocks_per_sm(kWidth))
   for (int job = first_job; job < s.jobs(); job += s.clusters) {
     const Sides corner = s.corner(job);
     if (warp >= kFirstLoader) {
+      const Feed<kWidth> feed(args, corner);
+      if (job == first_job && warp == kFirstLoader) {
+        hint(args, feed, first_step, 2 * blocks_per_sm(kWidth));
+      }
+      __syncwarp();
+      if (!args.plan.capped) only_await_previous_kernel();
 #pragma unroll 1
       for (; own < steps; own += loaders(kWidth), turn += loaders(kWidth)) {
-        load(args, shared, corner, first_step + own, turn);
+        load(args, shared, feed, first_step + own, turn);
       }
       own -= steps;
       // Only now, so that the next kernel's hints use the memory while this one ends.
       if (!args.plan.capped) cudaTriggerProgrammaticLaunchCompletion();
     } else {
+      if (!args.plan.capped) only_await_previous_kernel();
       sum_parts(args, shared, consumer, share);
     }
     __syncwarp();

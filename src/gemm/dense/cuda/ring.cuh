@@ -5,12 +5,11 @@
 // operand across it, and wgmma reads either. Dtypes and transposes pick a loop, not a kernel.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include "core/warp.cuh"
 #include "gemm/dense/cuda/launch.cuh"
+#include "gemm/dense/cuda/source.cuh"
 #include "sm90/signal.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma_shared.cuh"
@@ -21,69 +20,22 @@ constexpr int kGroups = kLeftRows / kSlabRows;
 constexpr int kConsumers = kGroups * sm90::kWarpgroupSize;
 constexpr int kFirstLoader = kConsumers / kWarpSize;
 
-/// Maps a matrix that has_aligned_rows.
-inline sm90::TileMap map_rows(const Matrix& m, int box_rows = kSlabRows) {
-  return sm90::make_tile_map(m.data, dtype_size(m.dtype), {m.columns, m.rows, 1, 1},
-                             {m.row_stride, 0, 0}, {static_cast<unsigned>(box_rows)});
-}
-
-/// An operand as TMA sees it.
-struct Source {
-  sm90::TileMap maps[2];  ///< If gated, even slabs come from the first, which is the gate's.
-  bool gated;
-  bool transposed;
-  int step_columns;
-  int box_rows;
-  int last_start = std::numeric_limits<int>::max();  ///< A slab that would start later starts here.
-
-  static Source of(const Matrix& m, const Matrix* gate, int box_rows) {
-    const bool transposed = !has_aligned_rows(m);
-    const auto map = [&](const Matrix& x) {
-      return map_rows(transposed ? x.transposed() : x, box_rows);
-    };
-    const sm90::TileMap own = map(m);
-    return {{gate != nullptr ? map(*gate) : own, own},
-            gate != nullptr,
-            transposed,
-            kStepBytes / dtype_size(m.dtype),
-            box_rows};
-  }
-
-  /// Of slab `i` of a tile that starts at `first_row`.
-  __device__ __forceinline__ int start_of(int first_row, int i) const {
-    return min(first_row + (gated ? i / 2 : i) * kSlabRows, last_start);
-  }
-
-  __device__ __forceinline__ sm90::TileAt slab(int first_row, int i, int step) const {
-    const int row = start_of(first_row, i);
-    const int k = step * step_columns;
-    return {maps[gated ? i % 2 : 0], transposed ? row : k, transposed ? k : row, 0, 0};
-  }
-};
-
 struct Arguments {
+  Plan plan;
   Source left;
   Source right;
-  sm90::TileMap out;  ///< if the wide kernel stores pieces
   Params p;
-  Plan plan;
+  Maps maps;
+  sm90::TileMap out;  ///< if the wide kernel stores pieces
 
   static Arguments of(const Launch& launch) {
     const Params& p = launch.p;
     const Plan& plan = launch.plan;
-    const Matrix* gate = p.gated ? &p.gate : nullptr;
-    const Matrix& right = plan.swapped ? p.a : p.b;
-    int right_rows = right_slab_rows(plan.width);
-    // TMA is slow to fill in rows that do not exist, and what they hold reaches no stored result.
-    if (plan.path == Path::kNarrow && has_aligned_rows(right))
-      right_rows = std::min(right_rows, right.rows);
-    Source left =
-        plan.swapped ? Source::of(p.b, gate, kSlabRows) : Source::of(p.a, nullptr, kSlabRows);
-    const bool stores_tiles = plan.path == Path::kWide && plan.stores_pieces;
-    // So too a ragged slab moves back over rows that exist, if those may be stored twice.
-    if (stores_tiles && !left.transposed) left.last_start = std::max(p.a.rows - kSlabRows, 0);
-    return {left, Source::of(right, plan.swapped ? nullptr : gate, right_rows),
-            stores_tiles ? map_rows(p.out) : sm90::TileMap{}, p, plan};
+    Arguments args{.plan = plan, .p = p};
+    args.left = Source::of(p, plan.swapped ? kB : kA, kSlabRows, args.maps);
+    args.right = Source::of(p, plan.swapped ? kA : kB, right_slab_rows(plan.width), args.maps);
+    if (plan.path == Path::kWide && plan.stores_pieces) args.out = map_rows(p.out);
+    return args;
   }
 };
 
@@ -96,20 +48,32 @@ struct Stage {
   sm90::Rows<kRightRows> right[kRightSlabs];
 };
 
+/// What fills a tile's stages.
+template <int kWidth>
+struct Feed {
+  Slabs<kGroups> left;
+  Slabs<Stage<kWidth>::kRightSlabs> right;
+
+  __device__ Feed(const Arguments& args, Sides corner)
+      : left(args.left, args.maps, corner.left), right(args.right, args.maps, corner.right) {}
+
+  [[nodiscard]] __device__ uint32_t bytes() const { return left.bytes() + right.bytes(); }
+};
+
 /// For while the previous kernel runs: asks the L2 for a tile's first steps. Hints and loads share
 /// TMA's queue, so a block that cannot start early asks for only two.
 template <int kWidth>
-__device__ __forceinline__ void hint(const Arguments& args, Sides corner, int first_step,
-                                     int steps) {
+__device__ __forceinline__ void hint(const Arguments& args, const Feed<kWidth>& feed,
+                                     int first_step, int steps) {
   if (!sm90::elect_one()) return;
   const int end = min(first_step + steps, args.plan.schedule.steps);
 #pragma unroll 1
   for (int step = first_step; step < end; ++step) {
 #pragma unroll
-    for (int i = 0; i < kGroups; ++i) sm90::hint_tile(args.left.slab(corner.left, i, step));
+    for (int i = 0; i < kGroups; ++i) sm90::hint_tile(feed.left.at(i, step));
 #pragma unroll
     for (int i = 0; i < Stage<kWidth>::kRightSlabs; ++i) {
-      sm90::hint_tile(args.right.slab(corner.right, i, step));
+      sm90::hint_tile(feed.right.at(i, step));
     }
   }
 }

@@ -65,8 +65,8 @@ __device__ __forceinline__ Sides corner_of(const Schedule& s, int job) {
 }
 
 template <int kWidth>
-__device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shared, Sides corner,
-                                     int step, uint32_t turn) {
+__device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shared,
+                                     const Feed<kWidth>& feed, int step, uint32_t turn) {
   constexpr uint16_t kBoth = 0b11;
   Stage<kWidth>& stage = shared.stages[turn % Shared<kWidth>::kDepth];
   uint64_t* barrier = shared.signals.loaded.barrier(turn);
@@ -74,18 +74,18 @@ __device__ __forceinline__ void load(const Arguments& args, Shared<kWidth>& shar
   const int rank = blockIdx.x % 2;
   shared.signals.released.wait_lap_before(turn);
   if (sm90::elect_one()) {
-    shared.signals.loaded.arrive_expecting(turn, sizeof(stage));
+    shared.signals.loaded.arrive_expecting(turn, feed.bytes());
     if (paired) sm90::arrive_in_block(shared.invited.barrier(turn), 1 - rank);
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      sm90::load_tile(stage.left[i], args.left.slab(corner.left, i, step), barrier);
+      sm90::load_tile(stage.left[i], feed.left.at(i, step), barrier);
     }
   }
   if (paired) shared.invited.wait(turn);
   if (!sm90::elect_one()) return;
 #pragma unroll
   for (int i = 0; i < Stage<kWidth>::kRightSlabs; ++i) {
-    const sm90::TileAt from = args.right.slab(corner.right, i, step);
+    const sm90::TileAt from = feed.right.at(i, step);
     if (!paired) {
       sm90::load_tile(stage.right[i], from, barrier);
     } else if (i % 2 == rank) {
@@ -146,6 +146,30 @@ struct Outlet {
   /// Where a slab of results starts in its tile. A slim tile's two overlap.
   static constexpr int column_of(int slab) {
     return std::min(slab * kSlabRows, kWidth - kSlabRows);
+  }
+
+  /// Adds beta's term, for an `out` that TMA will store.
+  template <class Out>
+  __device__ __forceinline__ void add_old(Sums& sums, int row, int column) const {
+    const Matrix& out = args.p.out;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own_row = row + warp * kWarpRows + half * 8 + lane / 4;
+      const int count = own_row < out.rows ? out.columns - column : 0;
+      const auto* pairs = reinterpret_cast<const uint32_t*>(static_cast<const Out*>(out.data) +
+                                                            own_row * out.row_stride + column);
+      uint32_t old[kWidth / 8] = {};
+#pragma unroll
+      for (int i = 0; i < kWidth / 8; ++i) {
+        if (8 * i < count) old[i] = pairs[4 * i + lane % 4];
+      }
+#pragma unroll
+      for (int i = 0; i < kWidth / 8; ++i) {
+        float* y = sums + 4 * i + 2 * half;
+        y[0] = fmaf(args.p.beta, unpack<Out>(old[i]).x, y[0]);
+        y[1] = fmaf(args.p.beta, unpack<Out>(old[i]).y, y[1]);
+      }
+    }
   }
 
   __device__ __forceinline__ void store_tiles(const Sums& sums, int row, int column,
@@ -263,7 +287,11 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kWidth>& s
     if constexpr (kWidth % (2 * kSlabRows) == 0) {
       if (p.gated) gate_slabs(sums, p);
     }
-    const int row = args.left.start_of(corner.left, group);
+    const int row = corner.left + group * kSlabRows;
+    if (kWidth != kSlim && p.beta != 0 && args.plan.stores_pieces) {
+      p.out.dtype == DType::kBFloat16 ? outlet.template add_old<bf16>(sums, row, corner.right)
+                                      : outlet.template add_old<fp16>(sums, row, corner.right);
+    }
     const int slabs = ceil_div(s.span.right, kSlabRows);
     kWidth == kSlim || args.plan.stores_pieces
         ? outlet.store_tiles(sums, row, corner.right, slabs)
@@ -282,11 +310,9 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
     shared.signals.init(lane);
     shared.invited.init(lane, 1);
   }
-  if (warp == kFirstLoader) hint<kWidth>(args, corner_of(s, first_job(s)), 0, 2);
   __syncwarp();
   sm90::publish_tiles();
   is_paired(s) ? sm90::sync_cluster() : __syncthreads();
-  await_operands(args.plan);
 
   // A block stays until the other has all that it sent there.
   const auto leave = [&] {
@@ -294,6 +320,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
   };
   if (warp < kFirstLoader) {
     sm90::take_registers<kConsumerRegisters>();
+    await_operands(args.plan);
     consume(args, shared, warp, lane);
     return leave();
   }
@@ -302,10 +329,15 @@ __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const __grid_constant
   if (int step = warp - kFirstLoader; step < kLoaders) {
     uint32_t turn = step;
     for (int job = first_job(s); job < s.jobs(); job += s.clusters, step -= s.steps) {
-      const Sides corner = corner_of(s, job);
+      const Feed<kWidth> feed(args, corner_of(s, job));
+      if (job == first_job(s)) {
+        if (warp == kFirstLoader) hint(args, feed, 0, 2);
+        __syncwarp();
+        await_operands(args.plan);
+      }
 #pragma unroll 1
       for (; step < s.steps; step += kLoaders, turn += kLoaders) {
-        load(args, shared, corner, step, turn);
+        load(args, shared, feed, step, turn);
       }
     }
   }
