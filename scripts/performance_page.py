@@ -28,7 +28,7 @@ NO_VERDICT = (
     "Rounding alone leaves stock's logits unlike fp32's with these weights, so that table cannot "
     "tell right from wrong."
 )
-TABLED = {"target", "model", "capped"}  # the tags of workloads that get a row each
+TABLED = {"target", "model", "capped", "ragged"}  # the tags of workloads that get a row each
 
 INTRODUCTION = """\
 # Performance
