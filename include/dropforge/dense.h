@@ -34,7 +34,8 @@ struct Args {
 };
 
 /// Room for a copy of each operand that Hopper's tensor cores cannot read where it lies, such as
-/// rows of odd length; so usually 0. With less, nothing is copied and a far slower kernel runs.
+/// rows of odd length; so usually 0. With less, nothing is copied, and a far slower kernel runs
+/// that adds in another order.
 std::size_t workspace_bytes(const Args& args);
 
 void multiply(const Args& args, Workspace workspace = {}, Stream stream = nullptr);

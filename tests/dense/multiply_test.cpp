@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "dense/product.h"
+#include "gemm/dense/args.h"
 #include "support/random.h"
 
 namespace dropforge::test {
@@ -79,6 +80,38 @@ TEST_P(Edges, OperandsMayLieEachInItsOwnWay) {
     std::ignore = product.run();
     EXPECT_TRUE(product.is_right());
     EXPECT_NE(plan_of(spec).path, dense::Path::kGeneral) << spec;
+  }
+}
+
+TEST_P(Edges, AnMlpNeedsRoomOnlyForItsProduct) {
+  constexpr int kSide = 67;
+  const Device device = device_of(GetParam());
+  const Array x = Array::make(device, DType::kBFloat16, {kSide, kSide}, {kSide, 1});
+  const Array out = Array::make(device, DType::kFloat32, {kSide, kSide}, {kSide, 1});
+  for (int i = 0; i < kSide * kSide; ++i)
+    x.set({i / kSide, i % kSide}, i % (kSide + 1) == 0 ? 2 : 0);
+  x.memory->upload();
+  const Tensor twice = x.on_device().value_or(Tensor{});  // the identity
+  const dense::MlpArgs args{twice,
+                            twice,
+                            twice,
+                            twice,
+                            out.on_device().value_or(Tensor{}),
+                            Activation::kRelu,
+                            0,
+                            backend_of(GetParam())};
+  for (const std::size_t bytes :
+       {dense::validate(args).product_bytes, dense::workspace_bytes(args)}) {
+    Memory scratch(device, static_cast<std::int64_t>(bytes));
+    scratch.upload();
+    out.memory->upload();
+    dense::mlp(args, {scratch.on_device(), bytes});
+    out.memory->download();
+    for (int i = 0; i < kSide * kSide; ++i) {
+      ASSERT_EQ(out.result({i / kSide, i % kSide}), 16 * x.get({i / kSide, i % kSide})) << bytes;
+    }
+    scratch.download_and_accept();
+    EXPECT_FALSE(scratch.first_change()) << bytes;
   }
 }
 

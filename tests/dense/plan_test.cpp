@@ -68,11 +68,13 @@ TEST(Plans, NothingIsCopiedInVain) {
     EXPECT_EQ(staged_of(spec).workspace_bytes, 0) << spec;
     EXPECT_EQ(plan_of(spec).path, path) << spec;
   }
-  dense::Call broadcast =
-      staged_of({.m = 9, .n = 9, .k = 9, .b = Lie::kOdd, .workspace = false}).call;
-  broadcast.params.a.row_stride = 0;
   const DeviceFacts card{"Hopper", 90, 132};
-  EXPECT_EQ(dense::stage(broadcast, &card).workspace_bytes, 0);
+  dense::Call call = staged_of({.m = 9, .n = 9, .k = 9, .b = Lie::kOdd, .workspace = false}).call;
+  // A broadcast, two sliding windows, and rows that only touch.
+  for (const int stride : {0, 1, 7, 9}) {
+    call.params.a.row_stride = stride;
+    EXPECT_EQ(dense::stage(call, &card).workspace_bytes > 0, stride == 9) << stride;
+  }
 }
 
 TEST(Plans, ACopyKeepsItsContiguousAxisAndObeysTheCap) {

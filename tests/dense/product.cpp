@@ -1,6 +1,5 @@
 #include "dense/product.h"
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -224,12 +223,10 @@ std::vector<std::uint32_t> Product::run(int max_sms) const {
   card.multiprocessors = spec_.sms;
   const std::size_t bytes = spec_.workspace ? dense::workspace_bytes(capped) : 0;
   Memory scratch(device_of(target_), static_cast<std::int64_t>(bytes));
-  scratch.poison();
   scratch.upload();
   dense::run(dense::validate(capped), real != nullptr ? &card : nullptr,
              {scratch.on_device(), bytes}, nullptr);
-  scratch.download();
-  std::copy_n(scratch.result(), bytes, scratch.host());
+  scratch.download_and_accept();
   EXPECT_FALSE(scratch.first_change()) << spec_ << ": a write beside the workspace";
   out_.memory->download();
   std::vector<std::uint32_t> bits;

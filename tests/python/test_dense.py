@@ -185,9 +185,9 @@ def test_it_compiles_once_for_any_number_of_rows(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("rows", [1, 1200])
-def test_a_graph_replays_as_the_input_changes(rows):
-    x, weights = randn("cuda", rows, 1024), mlp_weights("cuda", 1024, 2048)
+@pytest.mark.parametrize(("rows", "hidden"), [(1, 1024), (1200, 1024), (70, 1027)])
+def test_a_graph_replays_as_the_input_changes(rows, hidden):
+    x, weights = randn("cuda", rows, hidden), mlp_weights("cuda", hidden, 2048)
     c = x.new_zeros(rows, 2048)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

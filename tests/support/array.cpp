@@ -60,6 +60,11 @@ void Memory::poison() {
 void Memory::upload() { copy(device_, on_device_.get(), host_.get(), total_bytes()); }
 void Memory::download() { copy(device_, result_.get(), on_device_.get(), total_bytes()); }
 
+void Memory::download_and_accept() {
+  download();
+  std::copy_n(result(), bytes_, host());
+}
+
 std::optional<std::int64_t> Memory::first_change() const {
   std::int64_t first = total_bytes();
 #pragma omp parallel for reduction(min : first) if (total_bytes() > kPieceBytes)

@@ -28,6 +28,8 @@ class Memory {
   void poison();  ///< the host's copy
   void upload();
   void download();
+  /// For a workspace: downloads it, and takes all but its guards as the host's copy.
+  void download_and_accept();
   /// The first byte, guards included, at which the result differs from the host's copy.
   [[nodiscard]] std::optional<std::int64_t> first_change() const;
 

@@ -20,9 +20,10 @@ void run(const Call& given, const DeviceFacts* card, Workspace workspace, Stream
   if constexpr (kHasCuda) {
     const std::size_t bytes = stage(given, card).workspace_bytes;
     const bool stages = bytes > 0 && workspace.data != nullptr && workspace.bytes >= bytes;
-    const auto [call, copies, unused] = stages ? stage(given, card, workspace.data) : Staged{given};
+    const Staged staged = stages ? stage(given, card, workspace.data) : Staged{given};
+    const Call& call = staged.call;
     const DeviceGuard guard(call.device.index);
-    for (const Copy& copy : copies) {
+    for (const Copy& copy : staged.copies) {
       if (copy.to.is_empty()) continue;
       cuda::launch_copy(copy,
                         {call.params, plan_copy(copy, call, *card), call.device, *card, stream});

@@ -1,6 +1,7 @@
 #include "gemm/dense/operands.h"
 
 #include <cstdint>
+#include <cstdlib>
 
 #include "core/carver.h"
 #include "core/integers.h"
@@ -27,9 +28,11 @@ bool is_readable(const Matrix& m, bool by_columns) {
   return has_aligned_rows(by_columns ? m.transposed() : m);
 }
 
-/// Its copy could be any number of times its size.
-bool is_broadcast(const Matrix& m) {
-  return (m.rows > 1 && m.row_stride == 0) || (m.columns > 1 && m.column_stride == 0);
+/// As a broadcast or a sliding window does, whose copy could be any number of times its size.
+bool repeats_elements(const Matrix& m) {
+  const std::int64_t span =
+      (m.rows - 1) * std::abs(m.row_stride) + (m.columns - 1) * std::abs(m.column_stride) + 1;
+  return std::int64_t{m.rows} * m.columns > span;
 }
 
 Copy carve_copy(const Matrix& m, Carver& carver) {
@@ -60,7 +63,7 @@ Staged stage(const Call& call, const DeviceFacts* card, void* workspace) {
   Staged staged{call};
   Carver carver(workspace);
   const auto replace = [&](Matrix& m, bool by_columns) -> Copy {
-    if (m.is_empty() || is_readable(m, by_columns) || is_broadcast(m)) return {};
+    if (m.is_empty() || is_readable(m, by_columns) || repeats_elements(m)) return {};
     const Copy copy = carve_copy(by_columns ? m.transposed() : m, carver);
     m = by_columns ? copy.to.transposed() : copy.to;
     return copy;

@@ -29,7 +29,7 @@ struct Staged {
   std::size_t workspace_bytes = 0;  ///< when laid out from a null pointer
 };
 
-/// Copies the fewest operands that let Hopper's kernels take the call, or none if that cannot be.
+/// Copies the operands that keep Hopper's kernels from taking the call, or none if that is no use.
 /// `card` is null for the CPU.
 Staged stage(const Call& call, const DeviceFacts* card, void* workspace = nullptr);
 
