@@ -8,6 +8,6 @@ namespace dropforge::dense {
 
 /// `card` is null for the CPU. With fewer SMs than the real one, small shapes reach every kernel.
 /// Operands are copied to the workspace only if it has room for all that need it.
-void run(const Call& call, const DeviceFacts* card, Workspace workspace, Stream stream);
+void run(const Call& given, const DeviceFacts* card, Workspace workspace, Stream stream);
 
 }  // namespace dropforge::dense
