@@ -1,7 +1,8 @@
 """Checks and times a whole model in transformers: as it comes, with FLA, and with Dropforge.
 
-FLA runs on a GPU if it is installed. Its first calls tune its kernels, which takes minutes and is
-not timed. The exit status is 1 if Dropforge's logits are clearly less exact than transformers'.
+FLA runs on a GPU if it is installed, with causal-conv1d if that is too. Its first calls tune its
+kernels, which takes minutes and is not timed. The exit status is 1 if Dropforge's logits are
+clearly less exact than transformers'.
 """
 
 import argparse
@@ -56,6 +57,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 MODEL_KINDS = f"a checkpoint's folder or name on the Hub, or for seeded weights {', '.join(MODELS)}"
 
+PEERS = {"fla-core": "fla.ops.gated_delta_rule", "causal-conv1d": "causal_conv1d"}
 OPTIONAL_KERNELS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
@@ -64,6 +66,7 @@ OPTIONAL_KERNELS = (
 )
 
 Step = Callable[[], Tensor]
+Switch = Callable[[], AbstractContextManager[object]]
 
 
 class Case(NamedTuple):
@@ -122,6 +125,31 @@ def with_dropforge(model: Any) -> Iterator[None]:
         yield
     finally:
         fused.disable(model)
+
+
+def installed_peers() -> list[str]:
+    """The distributions that the variant "fla" runs on, or none without FLA itself."""
+    found = [name for name, module in PEERS.items() if find_spec(module.partition(".")[0])]
+    if "fla-core" not in found:
+        return []
+    for name in found:
+        import_module(PEERS[name])  # transformers would hide a failure
+    return found
+
+
+def variants_of(model: Any, peers: list[str]) -> dict[str, Switch]:
+    variants: dict[str, Switch] = {
+        "stock": partial(without, model, "fla", "causal_conv1d"),
+        "dropforge": partial(with_dropforge, model),
+    }
+    if peers:
+        variants["fla"] = nullcontext  # transformers has found them by itself
+    return variants
+
+
+def choose_attention(stage: str) -> None:
+    """PyTorch's own choice, but not cuDNN for eager steps: it would plan for each new length."""
+    torch.backends.cuda.enable_cudnn_sdp(stage != "decode")
 
 
 def seeded_tokens(model: Any, batch: int, length: int) -> Tensor:
@@ -186,6 +214,7 @@ def exact_logits(model: Any) -> Tensor:
 
 
 def logits_by_stage(model: Any, stage: str) -> Tensor:
+    choose_attention(stage)
     tokens, (first, count) = checked_tokens(model), CHECKED_TOKENS
     if stage == "prefill":
         return forward(model, tokens, keep=count)
@@ -211,6 +240,7 @@ def error_of(logits: Tensor, exact: Tensor) -> float:
 
 
 def prepare(model: Any, case: Case, steps: int) -> Step:
+    choose_attention(case.stage)
     tokens = seeded_tokens(model, case.batch, case.tokens + 1)
     prompt, token = tokens[:, :-1].contiguous(), tokens[:, -1:].contiguous()
     if case.stage == "prefill":
@@ -284,18 +314,8 @@ def main() -> int:
         print(f"--model: {name}: {error}\nExpected {MODEL_KINDS}", file=sys.stderr)
         return 2
 
-    # cuDNN's attention makes a plan for each new length, which only the first variant would pay.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    packages = ["dropforge", "torch", "transformers"]
-    variants: dict[str, Callable[[], AbstractContextManager[object]]] = {
-        "stock": partial(without, model, "fla", "causal_conv1d"),
-        "dropforge": partial(with_dropforge, model),
-    }
-    if on_gpu and find_spec("fla"):
-        import_module("fla.ops.gated_delta_rule")  # transformers would hide a failure
-        variants["fla"] = partial(without, model, "causal_conv1d")
-        packages.append("fla-core")
-
+    peers = installed_peers() if on_gpu else []
+    packages = ["dropforge", "torch", "transformers", *peers]
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     results: list[dict[str, object]] = []
     errors: dict[str, dict[str, float]] = {}
@@ -315,7 +335,7 @@ def main() -> int:
     stages = dict.fromkeys(case.stage for case in CASES[device])
     stock: dict[Case, Tensor] = {}
     exact = exact_logits(model)
-    for variant, switched in variants.items():
+    for variant, switched in variants_of(model, peers).items():
         with switched():
             # FLA tunes itself on the first length that it sees, and does best on a long one.
             prepare(model, max(CASES[device], key=lambda case: case.tokens), 1)()

@@ -36,6 +36,7 @@ def script(monkeypatch):
 
     with torch.no_grad():
         yield script | {"run": run}
+    torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 @pytest.mark.parametrize("weights", ["seeded", "trained"])
@@ -57,6 +58,25 @@ def test_saves_a_figure_for_each_variant_and_case(tmp_path, script, weights):
     for errors in report["errors"].values():
         assert [*errors] == ["prefill", "decode"]
         assert all(1e-3 < error < 0.05 for error in errors.values())
+
+
+def test_the_peer_keeps_every_kernel_that_transformers_found_and_stock_none(script, monkeypatch):
+    model, found = script["load"]("dense", "cpu"), object()
+    own, names = sys.modules[type(model).__module__], script["OPTIONAL_KERNELS"]
+    for name in names:
+        monkeypatch.setattr(own, name, found)
+    variants = script["variants_of"](model, [*script["PEERS"]])
+    with variants["fla"]():
+        assert all(getattr(own, name) is found for name in names)
+    with variants["stock"]():
+        assert not any(getattr(own, name) is found for name in names)
+
+
+def test_only_eager_steps_go_without_cudnn(script):
+    model = script["load"]("dense", "cpu")
+    for stage, allowed in ("decode", False), ("prefill", True):
+        script["prepare"](model, script["Case"](stage, 1, 4), 1)
+        assert torch.backends.cuda.cudnn_sdp_enabled() == allowed
 
 
 def test_wrong_logits_fail_it(script, monkeypatch, capsys):
