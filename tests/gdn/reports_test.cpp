@@ -136,8 +136,10 @@ TEST_P(Reports, Flashinfer3536AndFlashKda25EmptyLastSequence) {
 }
 
 TEST_P(Reports, Flashinfer3565EveryRunFinishesAlike) {
+  // In bindings of 640 KiB, the report's heads would pass WebGPU's limit on dispatches.
+  const int key_heads = GetParam() == Target::kWebGpuSplit ? 2 : 16;
   Problem problem(GetParam(), {.lengths = {1238, 1199, 1240, 1216, 1187, 1203, 519},
-                               .heads = {16, 48},
+                               .heads = {key_heads, 3 * key_heads},
                                .final_state = PoolSpec{}});
   ASSERT_TRUE(problem.passes());
   // The report is of a race between warps that wait on one another, as only these kernels' do.

@@ -61,6 +61,14 @@ TEST_F(WebGpuFaults, WhatCannotBeBoundIsRefusedByName) {
   EXPECT_TRUE(scattered.problem.unchanged());
 }
 
+TEST_F(WebGpuFaults, ACallOfTooManyDispatchesIsRefusedBeforeAnyRuns) {
+  Guest guest(gpu_with(12 << 10),
+              {.lengths = {4000, 4000, 4000}, .heads = {4, 16, 32, 32}, .final_state = PoolSpec{}});
+  EXPECT_TRUE(throws<ArgumentError>([&] { guest.launch(); }, "65536 dispatches can bind"));
+  guest.return_home();
+  EXPECT_TRUE(guest.problem.unchanged());
+}
+
 TEST_F(WebGpuFaults, CopiesAreChecked) {
   const webgpu::Gpu& gpu = gpu_with();
   const webgpu::Buffer buffer = gpu.allocate(16);
