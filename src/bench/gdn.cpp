@@ -104,13 +104,21 @@ Reference reference(const Arguments& x, std::uint64_t seed) {
   return reference;
 }
 
+/// WebGPU lacks only the bounded gate.
+bool on_webgpu(const dataset::Workload& workload) {
+  return !workload.scalars.contains("lower_bound") || workload.scalar("lower_bound") == 0 ||
+         workload.scalar("raw_gates") == 0;
+}
+
 template <Form kForm>
-constexpr Operator kOperator{cost<kForm>,
-                             bind<kForm>,
-                             tensor_cores<kForm>,
-                             groups<kForm>,
-                             kForm.flashinfer ? nullptr : reference<kForm>,
-                             kForm.flashinfer&& kForm.prefill ? settle_contest_prefill : nullptr};
+constexpr Operator kOperator{
+    .cost = cost<kForm>,
+    .bind = bind<kForm>,
+    .tensor_cores = tensor_cores<kForm>,
+    .groups = groups<kForm>,
+    .reference = kForm.flashinfer ? nullptr : reference<kForm>,
+    .settle = (kForm.flashinfer && kForm.prefill) ? settle_contest_prefill : nullptr,
+    .on_webgpu = on_webgpu};
 
 }  // namespace
 

@@ -85,6 +85,8 @@ struct Operator {
   std::span<const std::string_view> cost_reads = {};  ///< float inputs, such as a router's
   /// An output that the library computes in fp32, even where it has 16-bit products.
   std::string_view fp32_output = {};
+  /// Whether the library can run the workload on WebGPU. Null if it can run none there.
+  bool (*on_webgpu)(const dataset::Workload&) = nullptr;
 };
 
 /// Null for a definition that the library does not implement.

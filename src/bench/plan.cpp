@@ -145,6 +145,11 @@ Job make_job(const Task& task, Workload workload) {
   return job;
 }
 
+bool device_lacks(const Operator* op, const Workload& workload, Device device) {
+  if (op == nullptr || device.kind != Device::Kind::kWebGpu) return false;
+  return op->on_webgpu == nullptr || !op->on_webgpu(workload);
+}
+
 const Rule* find_rule(const dataset::Definition& definition) {
   const Rule* sampler = find_sampler(definition);
   return sampler != nullptr ? sampler : find_indexer(definition);
@@ -170,6 +175,10 @@ Plan make_plan(const dataset::Dataset& dataset, const Choice& choice, const Conf
     }
     const Cost limit = task.op != nullptr ? task.op->quick_limit : kQuickLimit;
     for (const Workload* workload : list) {
+      if (device_lacks(task.op, *workload, choice.device)) {
+        ++plan.unimplemented;
+        continue;
+      }
       Job job = make_job(task, *workload);
       if (choice.quick && (job.cost.bytes > limit.bytes || job.cost.flop > limit.flop)) {
         ++plan.too_slow;

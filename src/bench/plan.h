@@ -50,7 +50,7 @@ struct Choice {
 struct Plan {
   std::vector<Task> tasks;
   std::size_t too_slow = 0;       ///< workloads left out by Choice::quick
-  std::size_t unimplemented = 0;  ///< workloads for which no solution was chosen
+  std::size_t unimplemented = 0;  ///< workloads that no chosen solution implements
 };
 
 /// Throws if a name is unknown or a chosen workload is unsound, so that none fails late for that.

@@ -110,7 +110,7 @@ class Clerk {
     }
     if (plan_.unimplemented != 0) {
       out_ << plan_.unimplemented << " workloads are left out: no solution that was chosen "
-           << "implements their definitions.\n";
+           << "implements them on this device.\n";
     }
     if (expected_ != 0) out_ << "\n" << table_.header() << std::flush;
   }

@@ -49,6 +49,11 @@ if(DROPFORGE_TOOL)
             --iterations 1 --num-trials 1 --filter)
   dropforge_webgpu_test(webgpu_bench ${bench} prefill-h4-8-1x128,decode-h4-8-b1)
   dropforge_webgpu_test(webgpu_bench_general ${bench} prefill-h4-8-1x128 --backend general)
+  # What WebGPU lacks is left out, and is no failure.
+  dropforge_webgpu_test(webgpu_bench_leaves_out ${bench}
+                        kda-decode-h32-32-b1,kda-decode-h12-12-b8-bounded,commit-h4-8,dense-5x130)
+  set_tests_properties(webgpu_bench_leaves_out PROPERTIES PASS_REGULAR_EXPRESSION
+                       "workloads are left out.*\n1 passed, 0 failed")
 
   # The program starts with no WebGPU library loaded, and a missing adapter is an error in words.
   add_test(NAME webgpu_not_linked COMMAND "${CMAKE_OBJDUMP}" -p $<TARGET_FILE:dropforge_cli>)
