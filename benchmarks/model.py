@@ -307,6 +307,11 @@ def main() -> int:
     device = "cuda" if on_gpu else "cpu"
     name = options.model or ("Qwen3.5-9B" if on_gpu else "Qwen3.5-0.8B")
     try:
+        peers = installed_peers() if on_gpu else []
+    except ImportError as error:
+        print(f"A peer is installed but cannot be imported: {error}", file=sys.stderr)
+        return 2
+    try:
         model = load(name, device)
         with with_dropforge(model):
             pass  # so that a refusal comes before the minutes that stock takes
@@ -314,7 +319,6 @@ def main() -> int:
         print(f"--model: {name}: {error}\nExpected {MODEL_KINDS}", file=sys.stderr)
         return 2
 
-    peers = installed_peers() if on_gpu else []
     packages = ["dropforge", "torch", "transformers", *peers]
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     results: list[dict[str, object]] = []

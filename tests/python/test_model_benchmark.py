@@ -77,6 +77,26 @@ def test_only_eager_steps_go_without_cudnn(script):
     for stage, allowed in ("decode", False), ("prefill", True):
         script["prepare"](model, script["Case"](stage, 1, 4), 1)
         assert torch.backends.cuda.cudnn_sdp_enabled() == allowed
+    script["choose_attention"]("graph")
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_peers_are_found_only_with_fla_and_a_broken_one_is_refused(
+    script, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "broken_peer.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for fla, conv, found in [
+        ("absent_peer", "json", []),
+        ("json.decoder", "absent_peer", ["fla-core"]),
+        ("json.decoder", "json", ["fla-core", "causal-conv1d"]),
+    ]:
+        script["PEERS"].update({"fla-core": fla, "causal-conv1d": conv})
+        assert script["installed_peers"]() == found
+    script["PEERS"]["causal-conv1d"] = "broken_peer"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert script["run"]("--model=dense") == 2
+    assert "cannot be imported: undefined symbol" in capsys.readouterr().err
 
 
 def test_wrong_logits_fail_it(script, monkeypatch, capsys):

@@ -53,7 +53,7 @@ if(DROPFORGE_TOOL)
   dropforge_webgpu_test(webgpu_bench_leaves_out ${bench}
                         kda-decode-h32-32-b1,kda-decode-h12-12-b8-bounded,commit-h4-8,dense-5x130)
   set_tests_properties(webgpu_bench_leaves_out PROPERTIES PASS_REGULAR_EXPRESSION
-                       "workloads are left out.*\n1 passed, 0 failed")
+                       "\n3 workloads are left out.*\n1 passed, 0 failed\n")
 
   # The program starts with no WebGPU library loaded, and a missing adapter is an error in words.
   add_test(NAME webgpu_not_linked COMMAND "${CMAKE_OBJDUMP}" -p $<TARGET_FILE:dropforge_cli>)
